@@ -21,6 +21,7 @@ _HOMES = {
     "PPO": "algorithms.ppo",
     "SAC": "algorithms.sac",
     "SlateQ": "algorithms.slateq",
+    "flatten": "results",
     "gae": "returns",
     "launch": "workers.launch",
     "load_policy": "algorithms.loading",
@@ -33,6 +34,7 @@ __all__ = [
     "PPO",
     "SAC",
     "SlateQ",
+    "flatten",
     "gae",
     "launch",
     "load_policy",
@@ -47,7 +49,7 @@ if TYPE_CHECKING:
     from rlfleet.algorithms.ppo import PPO
     from rlfleet.algorithms.sac import SAC
     from rlfleet.algorithms.slateq.algorithm import SlateQ
-    from rlfleet.results import load_results
+    from rlfleet.results import flatten, load_results
     from rlfleet.returns import gae, vtrace
     from rlfleet.workers.launch import launch
 

@@ -39,6 +39,7 @@ def test_the_examples_run(name, pattern, tmp_path, monkeypatch):
     assert blocks
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "Agg")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     names = {"__name__": "__main__"}
     exec("\n".join(map(textwrap.dedent, blocks)), names)
     for test in [value for key, value in names.items() if key.startswith("test_")]:
