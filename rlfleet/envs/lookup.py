@@ -7,6 +7,7 @@ import importlib
 import importlib.util
 import os
 import pickle
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -23,6 +24,8 @@ from gymnasium.envs.registration import (
 
 from rlfleet.errors import BadInput, nearest
 from rlfleet.workers.sending import send_by_value
+
+OLDER_ATARI_ID = r"(-v[04]|NoFrameskip)$"  # these have no namespace, as in PongNoFrameskip-v4
 
 _loaded: dict[str, Any] = {}  # the module of each file, by a hash of its path and content
 
@@ -41,6 +44,9 @@ def find(env: Any) -> EnvSpec | Callable[..., Any]:
         return from_file(env)
     if home or name.startswith("ALE/"):
         _import(home or "ale_py")
+    elif name not in gymnasium.registry and re.search(OLDER_ATARI_ID, name):
+        with contextlib.suppress(ImportError):
+            importlib.import_module("ale_py")
     return _registered(name)
 
 

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from rlfleet import nested
+from rlfleet.envs.conversions import to_numpy
 from rlfleet.envs.spaces import categories
 from rlfleet.errors import BadInput
 
@@ -24,13 +26,15 @@ class MaskReader:
     """
 
     def __init__(self, action_space: Any) -> None:
-        self.space, self.binary = action_space, isinstance(action_space, spaces.MultiBinary)
+        self.space = action_space
+        self.binary = isinstance(action_space, spaces.MultiBinary)
         self.sizes = [2] * spaces.flatdim(action_space) if self.binary else categories(action_space)
         if not self.sizes:
             raise BadInput(
                 f"action_mask needs discrete actions, but the action space is {action_space}."
             )
-        self.width, self.starts = sum(self.sizes), np.cumsum([0, *self.sizes[:-1]])
+        self.width = sum(self.sizes)
+        self.starts = np.cumsum([0, *self.sizes[:-1]])
         self.everything = np.ones(self.width, bool)
 
     def find(self, env: Any, observation: Any, info: Any) -> np.ndarray:
@@ -42,20 +46,43 @@ class MaskReader:
             return self(env.get_wrapper_attr("action_masks")())
         raise BadInput(NO_MASK)
 
+    def find_all(self, envs: Any, ended: Any, observations: Any, infos: Any) -> np.ndarray:
+        """Return the masks ``[N, choices]`` of plain environments. One that ended allows all."""
+        copies = zip(ended, envs, observations, infos, strict=True)
+        return np.array([self.everything if over else self.find(*rest) for over, *rest in copies])
+
     def __call__(self, mask: Any) -> np.ndarray:
-        flat = _flat(mask)
-        if flat.dtype.kind not in "biuf" or ((legal := flat != 0) != flat).any():
-            raise BadInput(f"An action mask holds 1 for legal and 0 for illegal, not {mask!r}.")
-        if self.binary and len(legal) == len(self.sizes):  # the short form, where off is legal
-            legal = np.stack([np.ones_like(legal), legal], 1).ravel()
-        if len(legal) != self.width:
+        return self._legal(_flat(mask)[None])[0]
+
+    def batch(self, masks: Any, rows: np.ndarray) -> np.ndarray:
+        """Return ``[K, choices]`` for ``rows`` ``[K]`` of a list or a batch of masks."""
+        if isinstance(masks, list):
+            return np.array([self(masks[row]) for row in rows])
+        parts = [np.asarray(to_numpy(part))[rows] for part in nested.leaves(masks)]
+        if parts[0].dtype == object:  # Gymnasium keeps tuples and tensors in an array of objects
+            return np.array([self(mask) for mask in parts[0]])
+        return self._legal(np.concatenate([part.reshape(len(rows), -1) for part in parts], 1))
+
+    def _legal(self, masks: np.ndarray) -> np.ndarray:
+        """Check flattened masks ``[K, entries]``, and return booleans ``[K, choices]``."""
+        legal = masks != 0
+        numeric = masks.dtype.kind in "biuf"
+        if not numeric or (legal != masks).any():
+            wrong = masks[(legal != masks).any(1).argmax() if numeric else 0].tolist()
+            raise BadInput(f"An action mask holds 1 for legal and 0 for illegal, not {wrong}.")
+        if self.binary and legal.shape[1] == len(self.sizes):  # the short form, where off is legal
+            legal = np.stack([np.ones_like(legal), legal], 2).reshape(len(legal), -1)
+        if legal.shape[1] != self.width:
             raise BadInput(
-                f"The action mask has {len(legal)} entries, but {self.space} needs {self.width}."
+                f"The action mask has {legal.shape[1]} entries, but {self.space} needs "
+                f"{self.width}."
             )
-        if not np.logical_or.reduceat(legal, self.starts).all():
+        possible = np.logical_or.reduceat(legal, self.starts, 1)
+        if not possible.all():
             raise BadInput(
-                f"The action mask {mask!r} leaves no legal action, in an episode that is not over. "
-                "End the episode there, or add an action that does nothing."
+                f"The action mask {masks[possible.all(1).argmin()].tolist()} leaves no legal "
+                "action, in an episode that is not over. End the episode there, or add an action "
+                "that does nothing."
             )
         return legal
 
@@ -69,4 +96,4 @@ class MaskReader:
 def _flat(mask: Any) -> np.ndarray:
     if isinstance(mask, tuple | list) and mask and hasattr(mask[0], "__len__"):  # sizes may differ
         return np.concatenate([_flat(part) for part in mask])
-    return np.asarray(mask).ravel()
+    return np.asarray(to_numpy(mask)).ravel()

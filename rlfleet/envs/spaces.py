@@ -8,14 +8,15 @@ import numpy as np
 from gymnasium import spaces
 
 from rlfleet import nested
-from rlfleet.errors import BadInput, NotFinite
+from rlfleet.envs.reading import read_leaf, require_finite
+from rlfleet.errors import BadInput
 from rlfleet.nested import Nest
 
 LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
-class FlatBox(spaces.Box):
-    """A stack of colour frames that is read as a vector, as in checkpoints of format 1."""
+class BoxAsVector(spaces.Box):
+    """A Box that is read as a vector, even if it has the shape of an image."""
 
 
 def layout_of(space: Any, name: str = "observation") -> Nest:
@@ -39,7 +40,7 @@ def image_shape(leaf: Any) -> tuple[int, int, int] | None:
     An image is a Box that is at least 7 high and 7 wide. It has three dimensions, or two if it
     holds bytes. A Box of four dimensions is a stack of frames, whose channels are concatenated.
     """
-    if not isinstance(leaf, spaces.Box) or isinstance(leaf, FlatBox):
+    if not isinstance(leaf, spaces.Box) or isinstance(leaf, BoxAsVector):
         return None
     if len(leaf.shape) in (3, 4):
         height, width = leaf.shape[-3:-1] if channels_last(leaf) else leaf.shape[-2:]
@@ -88,14 +89,19 @@ def unbatch(space: spaces.Space[Any], actions: np.ndarray) -> list[Any]:
 
 
 class ObservationReader:
-    """Copies observations into arrays of :func:`travel_dtype`, with categories counted from 0."""
+    """Copies observations into arrays of :func:`travel_dtype`, with categories counted from 0.
+
+    An observation may hold tensors, on any device.
+    """
 
     def __init__(self, space: spaces.Space[Any]) -> None:
         self.layout = layout_of(space)
         self.dtypes = nested.map_leaves(travel_dtype, self.layout)
 
     def __call__(self, observation: Any) -> Nest:
-        return nested.map_leaves(self._read, self.layout, self.dtypes, observation)
+        if isinstance(self.dtypes, np.dtype):  # a single leaf, which workers read at every step
+            return read_leaf(self.layout, self.dtypes, observation)
+        return nested.map_leaves(read_leaf, self.layout, self.dtypes, observation)
 
     def one(self, observation: Any) -> Nest:
         """Read a single observation as a batch of one, and check it against the space."""
@@ -105,6 +111,10 @@ class ObservationReader:
         """Read and check a list of observations, or a batch with ``[N, ...]`` at each leaf."""
         if isinstance(observations, list) and observations:
             return nested.concatenate([self.one(observation) for observation in observations])
+        return self.batch(observations)
+
+    def batch(self, observations: Any) -> Nest:
+        """Read and check a batch with ``[N, ...]`` at each leaf."""
         return self._checked(observations, 1, "[N, ...] at each leaf,")
 
     def _checked(self, observation: Any, batch_axes: int, expected: str) -> Nest:
@@ -123,25 +133,6 @@ class ObservationReader:
         require_finite(batch, "observation")
         return batch
 
-    @staticmethod
-    def _read(leaf: Any, dtype: np.dtype[Any], value: Any) -> np.ndarray:
-        # Always a copy: some environments write every observation into the same array.
-        array = np.array(value, dtype)
-        if dtype == np.int64:
-            array -= leaf.start
-        return array
-
-
-def require_finite(nest: Nest, name: str) -> None:
-    """Raise ``NotFinite``, with the path of the leaf, if any value is NaN or infinite."""
-    for path, array in nested.named_leaves(nest, name):
-        if array.dtype.kind == "f" and not np.isfinite(array).all():
-            found = "NaN" if np.isnan(array).any() else "infinite"
-            raise NotFinite(
-                f"The environment's {path} is {found}. Nothing was learned from it. Look for a "
-                "division by zero, or a value too large for float32, in reset and step."
-            )
-
 
 def describe(space: Any) -> dict[str, Any]:
     """Describe a space in plain data, for a checkpoint."""
@@ -151,13 +142,18 @@ def describe(space: Any) -> dict[str, Any]:
         return {"type": "Tuple", "spaces": [describe(part) for part in space.spaces]}
     kind = next(kind.__name__ for kind in LEAVES if isinstance(space, kind))
     found = {"type": kind, "shape": list(space.shape), "dtype": space.dtype.name}
-    found |= {"flat": True} if isinstance(space, FlatBox) else {}
+    found |= {"flat": True} if isinstance(space, BoxAsVector) else {}
     for name in ("low", "high", "n", "nvec", "start"):
         if hasattr(space, name):
             values = np.asarray(getattr(space, name))
             uniform = name in ("low", "high") and np.unique(values).size == 1
             found[name] = values.flat[0].item() if uniform else values.tolist()
     return found
+
+
+def has_box_as_vector(found: Mapping[str, Any]) -> bool:
+    """Whether a space that :func:`describe` described holds a :class:`BoxAsVector`."""
+    return any(isinstance(leaf, BoxAsVector) for leaf in nested.leaves(layout_of(rebuild(found))))
 
 
 def rebuild(found: Mapping[str, Any]) -> spaces.Space[Any]:
@@ -174,4 +170,4 @@ def rebuild(found: Mapping[str, Any]) -> spaces.Space[Any]:
         case "MultiBinary":
             return spaces.MultiBinary(found["n"])
     low, high = (np.full(found["shape"], found[end], found["dtype"]) for end in ("low", "high"))
-    return (FlatBox if found.get("flat") else spaces.Box)(low, high, dtype=found["dtype"])
+    return (BoxAsVector if found.get("flat") else spaces.Box)(low, high, dtype=found["dtype"])

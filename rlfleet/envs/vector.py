@@ -1,7 +1,7 @@
 """Several copies of an environment, stepped together under next-step autoreset.
 
 The step that ends an episode returns its final observation. The step after that is a *filler*:
-it ignores its action, and returns the first observation of a new episode with a reward of 0.
+it ignores its action, and returns the first observation of a new episode. Its reward means nothing.
 
 A native vector environment may instead have ``resets_at_once``. It then has no filler steps: the
 step that ends an episode returns the next one's first observation, and ``reached`` holds the
@@ -17,21 +17,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Discrete
 
 from rlfleet import nested
-from rlfleet.envs.checks import layers
+from rlfleet.envs.copies import seed_spaces
 from rlfleet.envs.native import NativeEnvs
-from rlfleet.envs.outcomes import Step, numbers_in, read_outcomes
+from rlfleet.envs.reading import Step, numbers_in, read_leaf, read_outcomes
 from rlfleet.envs.source import EnvSource
-from rlfleet.envs.spaces import ObservationReader, unbatch
+from rlfleet.envs.spaces import ObservationReader
 from rlfleet.nested import Nest
 
 
 def make_envs(source: EnvSource, count: int, seed: int = 0) -> "NativeEnvs | LoopEnvs":
     """Make ``count`` copies, as one native vector environment if the source has one."""
-    if (native := source.make_native(count, seed)) is None:
-        return LoopEnvs(source, count)
-    return NativeEnvs(native, source.observation_space, source.read_mask)
+    native = source.make_native(count, seed)
+    return LoopEnvs(source, count) if native is None else source.adapt(native)
 
 
 class LoopEnvs:
@@ -49,37 +49,37 @@ class LoopEnvs:
                 made.enter_context(contextlib.closing(source.make())) for _ in range(count)
             ]
             self.closing = made.pop_all()
-        self.action_space, self.read_mask = source.action_space, source.read_mask
+        self.takes_ints = isinstance(source.action_space, Discrete)
         self.read = ObservationReader(source.observation_space)
-        self.ended = [False] * count
+        self.read_mask = source.read_mask
         self.masks: np.ndarray | None = None
-        self.last_infos: dict[int, dict[str, float]] = {}
 
     def reset(self, seeds: Sequence[int] | np.ndarray) -> Nest:
         """Start new episodes, with one seed for each environment and its spaces."""
-        self.ended, firsts = [False] * len(self.envs), []
+        self.ended = [False] * len(self.envs)
+        self.last_infos: dict[int, dict[str, float]] = {}
+        firsts = []
         for env, seed in zip(self.envs, map(int, seeds), strict=True):
-            # Each space gets a seed of its own, or its samples would repeat the env's own draws.
-            rng = np.random.default_rng([seed, 1])
-            for layer in layers(env):
-                for name in ("observation_space", "action_space"):
-                    if hasattr(layer, name):
-                        getattr(layer, name).seed(int(rng.integers(2**30)))
+            seed_spaces(env, seed)
             firsts.append(env.reset(seed=seed))
         return self._batch(*zip(*firsts, strict=True))
 
     def step(self, actions: np.ndarray) -> Step:
-        steps = [
-            _filler(*env.reset()) if ended else env.step(action)
-            for env, ended, action in zip(
-                self.envs, self.ended, unbatch(self.action_space, actions), strict=True
-            )
-        ]
-        observations, *rest, infos = zip(*steps, strict=True)
-        rewards, terminated, truncated = read_outcomes(rest, len(steps))
-        self.ended = (terminated | truncated).tolist()
+        each = (
+            actions.tolist() if self.takes_ints else [actions[i, ...] for i in range(len(actions))]
+        )
+        steps: list[Any] = []
+        for env, ended, action in zip(self.envs, self.ended, each, strict=True):
+            if ended:
+                observation, info = env.reset()
+                steps.append((observation, 0.0, False, False, info))
+            else:
+                steps.append(env.step(action))
+        observations, paid, terminated, truncated, infos = zip(*steps, strict=True)
+        outcomes = read_outcomes(paid, terminated, truncated, len(steps))
+        self.ended = (outcomes[1] | outcomes[2]).tolist()
         self.last_infos = {i: numbers_in(infos[i]) for i, ended in enumerate(self.ended) if ended}
-        return self._batch(observations, infos), rewards, terminated, truncated
+        return self._batch(observations, infos), *outcomes
 
     def call(self, name: str, *args: Any) -> list[Any]:
         """Call a method of each environment, through its wrappers."""
@@ -89,12 +89,12 @@ class LoopEnvs:
         self.closing.close()
 
     def _batch(self, observations: Any, infos: Any) -> Nest:
-        if (read := self.read_mask) is not None:
-            copies = zip(self.ended, self.envs, observations, infos, strict=True)
-            self.masks = np.array([read.everything if end else read.find(*c) for end, *c in copies])
-        columns = nested.map_leaves(lambda _, *column: column, self.read.layout, *observations)
-        return self.read(columns)
-
-
-def _filler(observation: Any, info: Any) -> tuple[Any, float, bool, bool, Any]:
-    return observation, 0.0, False, False, info
+        """Join the copies' observations into ``[N, ...]`` at each leaf, and read their masks."""
+        if self.read_mask is not None:
+            self.masks = self.read_mask.find_all(self.envs, self.ended, observations, infos)
+        return nested.map_leaves(
+            lambda leaf, dtype, *values: read_leaf(leaf, dtype, values),
+            self.read.layout,
+            self.read.dtypes,
+            *observations,
+        )

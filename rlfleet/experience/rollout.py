@@ -6,13 +6,13 @@ from typing import Any, Self
 import numpy as np
 
 from rlfleet import nested
+from rlfleet.envs.reading import require_finite
 from rlfleet.envs.source import EnvSource
-from rlfleet.envs.spaces import require_finite
 from rlfleet.envs.vector import LoopEnvs, make_envs
 from rlfleet.errors import BadInput
-from rlfleet.experience.filler import with_filler_steps
+from rlfleet.experience.filler import FillerSteps
 from rlfleet.experience.frames import SharedFrames
-from rlfleet.experience.steps import Fragment, Steps, rows
+from rlfleet.experience.steps import Fragment, Steps
 from rlfleet.models.acting import Choice, Policy, Snapshot
 from rlfleet.models.normalizer import Moments
 from rlfleet.nested import Nest
@@ -30,7 +30,8 @@ class EnvRunner:
         """Start a new episode in each environment, with one seed for each."""
         self.last = self.envs.reset(seeds)
         self.state: Nest = None  # what a recurrent actor carries from step to step
-        self.live = np.ones(len(seeds), bool)  # False where the next step is a filler step
+        self.all_live = np.ones(len(seeds), bool)
+        self.live = self.all_live  # False where the next step is a filler step
 
     def step(self, rng: np.random.Generator | None) -> tuple[Choice, Any, Any, Any]:
         """Take one step in each environment. Without ``rng``, the actions are greedy.
@@ -41,10 +42,11 @@ class EnvRunner:
         choice = self.policy.choose(self.last, rng, self.state, self.envs.masks, self.live)
         actions = self.policy.actor.to_env(choice.actions)
         self.last, rewards, terminated, truncated = self.envs.step(actions)
-        self.state, self.live = choice.state, ~(terminated | truncated)
+        self.state = choice.state
+        self.live = ~(terminated | truncated) if self.envs.last_infos else self.all_live
         if self.envs.resets_at_once:  # no filler step follows, so the next episode starts now
             self.state = nested.where(self.live, self.state, self.policy.first_state(len(rewards)))
-            self.live = np.ones_like(self.live)
+            self.live = self.all_live
         return choice, rewards, terminated, truncated
 
 
@@ -60,61 +62,44 @@ class RolloutWorker(EnvRunner):
     def __init__(
         self, source: EnvSource, policy: Policy, count: int, seed: Any, gamma: float = 0.99
     ) -> None:
-        self.source, self.policy, self.count, self.gamma = source, policy.copy(), count, gamma
+        self.source = source
+        self.policy = policy.copy()
+        self.count = count
+        self.gamma = gamma
         self.rng = np.random.default_rng(seed)
         self.randomness = PrivateRandomness(self.rng.spawn(1)[0])
         self.env_version = 0  # counts the changes that call_envs has made
         self.settings: Mapping[str, Any] = {}
+        build_seed = int(self.rng.spawn(1)[0].integers(2**30))
         with self.randomness:
-            self._start(make_envs(source, count, int(self.rng.spawn(1)[0].integers(2**30))))
+            self._start(source.take_kept(count) or make_envs(source, count, build_seed))
 
     def load(self, snapshot: Snapshot) -> None:
         """Act with this snapshot from now on."""
         self.policy.load(snapshot)
-        self.settings, self.gamma = snapshot.settings, snapshot.settings.get("gamma", self.gamma)
+        self.settings = snapshot.settings
+        self.gamma = snapshot.settings.get("gamma", self.gamma)
 
     def sample(self, length: int) -> Fragment:
-        """Take ``length`` steps in each environment."""
-        raw, outcomes, stored, reached = [self.last], list[Any](), [], []
-        infos: list[dict[str, float]] = []
-        fillers, most_fillers = np.zeros(self.count, int), 0  # those that we will have to insert
+        """Take ``length`` steps in each environment, counting filler steps."""
+        fillers = FillerSteps(self.count, length) if self.envs.resets_at_once else None
         with self.randomness:
-            while len(outcomes) + most_fillers < length:
-                live = self.live
-                choice, *outcome = self.step(self.rng)
-                raw.append(self.last)
-                outcomes.append((choice.actions, *outcome, live))
-                stored.append((choice.log_probs, choice.extras))
-                infos += self.envs.last_infos.values()
-                if self.envs.resets_at_once:
-                    reached.append(self.envs.reached)
-                    fillers += outcome[1] | outcome[2]
-                    most_fillers = fillers.max()
-        obs, (log_probs, extras) = nested.stack(raw), nested.stack(stored)
-        del raw  # images are large
-        actions, rewards, terminated, truncated, valid = map(np.array, zip(*outcomes, strict=True))
-        ended = terminated | truncated
-        require_finite(obs, "observation")
-        require_finite(rewards.astype(np.float32), "reward")
-        learned = rewards.clip(-1, 1) if self.settings.get("clip_rewards") else rewards
-        returns, lengths, discounted = self._add_up(rewards, learned, ended, valid)
-        oldest = self.episode_versions[ended.any(0)].min(initial=self.env_version)
-        self.episode_versions[ended.any(0)] = self.env_version
-        flags = terminated, truncated, valid
-        steps = Steps(obs, actions, log_probs, learned.astype(np.float32), *flags, extras)
-        if reached:
-            require_finite(finals := nested.stack(reached), "observation")
-            steps = with_filler_steps(steps, finals, length)
+            taken, infos = self._collect(length, fillers)
+        learned = taken.rewards.clip(-1, 1) if self.settings.get("clip_rewards") else taken.rewards
+        returns, lengths, discounted, oldest = self._add_up(taken, learned)
+        steps = taken._replace(rewards=learned.astype(np.float32))
+        if fillers:
+            steps = fillers.insert(steps)
         return Fragment(
             steps._replace(obs=self._for_learner(steps.obs)),
             self.policy.version,
-            int(valid.sum()),
+            int(taken.valid.sum()),
             returns,
-            self._measure(obs),
-            Moments.of(discounted[valid]),
+            self._measure(taken),
+            Moments.of(discounted[taken.valid]),
             lengths,
             infos,
-            int(oldest),
+            oldest,
         )
 
     def sample_with(self, snapshot: Snapshot, length: int) -> Fragment:
@@ -157,11 +142,38 @@ class RolloutWorker(EnvRunner):
         self.envs.close()
 
     def _start(self, envs: Any) -> None:
-        self.envs, self.last_measured = envs, False
+        self.envs = envs
         self.reset(self.rng.integers(2**30, size=self.count).tolist())
         # For each episode in progress: its return, length and discounted sum so far.
         self.sums = np.zeros((3, self.count))
         self.episode_versions = np.full(self.count, self.env_version)  # when each one began
+
+    def _collect(
+        self, length: int, fillers: FillerSteps | None
+    ) -> tuple[Steps, list[dict[str, float]]]:
+        """Return steps with raw observations and rewards, and each ended episode's last info."""
+        observations = [self.last]
+        outcomes = []
+        stored = []
+        infos: list[dict[str, float]] = []
+        for _ in range(length):
+            valid = self.live
+            choice, rewards, terminated, truncated = self.step(self.rng)
+            observations.append(self.last)
+            outcomes.append((choice.actions, rewards, terminated, truncated, valid))
+            stored.append((choice.log_probs, choice.extras))
+            infos += self.envs.last_infos.values()
+            if fillers:
+                fillers.add(self.envs.reached, terminated | truncated)
+                if fillers.is_full():
+                    break
+        obs = nested.stack(observations)
+        log_probs, extras = nested.stack(stored)
+        actions, rewards, terminated, truncated, valid = map(np.array, zip(*outcomes, strict=True))
+        rewards[~valid] = 0  # a vector wrapper may have changed the rewards of filler steps too
+        require_finite(obs, "observation")
+        require_finite(rewards.astype(np.float32), "reward")
+        return Steps(obs, actions, log_probs, rewards, terminated, truncated, valid, extras), infos
 
     def _for_learner(self, raw: Nest) -> Nest:
         """The observations as the policy saw them, with shared frames if the run asks for that."""
@@ -170,23 +182,32 @@ class RolloutWorker(EnvRunner):
         return SharedFrames.of(seen) if shared else seen
 
     def _add_up(
-        self, rewards: np.ndarray, learned: np.ndarray, ended: np.ndarray, valid: np.ndarray
-    ) -> tuple[list[float], list[int], np.ndarray]:
-        """The returns and lengths of the episodes that ended, and each step's discounted sum."""
-        sums = np.stack([rewards, valid, learned], 1)  # [T, 3, B]
+        self, taken: Steps, learned: np.ndarray
+    ) -> tuple[list[float], list[int], np.ndarray, int]:
+        """Follow each episode through these steps, with ``learned`` as the learner's rewards.
+
+        Returns:
+            The returns and the lengths of the episodes that ended, each step's discounted sum
+            ``[T, B]``, and the oldest version of the environment in which those episodes began.
+        """
+        ended = taken.terminated | taken.truncated
+        sums = np.stack([taken.rewards, taken.valid, learned], 1)  # [T, 3, B]
         carried = ~ended[:, None] * np.array([[1], [1], [self.gamma]])
         for row, fraction in zip(sums, carried, strict=True):
             row += self.sums
             self.sums = row * fraction
         totals, lengths, discounted = sums.swapaxes(0, 1)
-        return totals[ended].tolist(), lengths[ended].astype(int).tolist(), discounted
+        restarted = ended.any(0)
+        oldest = self.episode_versions[restarted].min(initial=self.env_version)
+        self.episode_versions[restarted] = self.env_version
+        return totals[ended].tolist(), lengths[ended].astype(int).tolist(), discounted, int(oldest)
 
-    def _measure(self, obs: Nest) -> list[Moments | None] | None:
-        # A fragment's first observation is the last of the previous one, and must count once.
-        first, self.last_measured = int(self.last_measured), True
-        if (normalizer := self.policy.normalizer) is None:
+    def _measure(self, taken: Steps) -> list[Moments | None] | None:
+        """The moments of the observations that real steps acted on, for each normalised leaf."""
+        if self.policy.normalizer is None:
             return None
-        return normalizer.measure(rows(nested.map_leaves(lambda x: x[first:], obs)))
+        pairs = zip(self.policy.normalizer.moments, nested.leaves(taken.obs), strict=True)
+        return [scaled and Moments.of(leaf[:-1][taken.valid]) for scaled, leaf in pairs]
 
 
 class RawObservationWorker(RolloutWorker):

@@ -11,7 +11,8 @@ from gymnasium import spaces
 
 from rlfleet import nested
 from rlfleet.envs.masks import KEY, MaskReader
-from rlfleet.envs.spaces import ObservationReader, require_finite, unbatch
+from rlfleet.envs.reading import require_finite
+from rlfleet.envs.spaces import ObservationReader, unbatch
 from rlfleet.errors import BadInput, NotFinite
 from rlfleet.models.arrays import Array
 from rlfleet.models.distributions import Rng, distribution_for
