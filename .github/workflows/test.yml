@@ -21,6 +21,7 @@ jobs:
       - uses: actions/checkout@v7
         with:
           persist-credentials: false
+          fetch-depth: 0 # a test looks up the commits that stored results cite
       - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
@@ -42,24 +43,3 @@ jobs:
           path: _build/html
           include-hidden-files: true
           retention-days: 7
-
-  torch:
-    runs-on: ubuntu-latest
-    timeout-minutes: 30
-    strategy:
-      fail-fast: false
-      matrix:
-        torch: [oldest, newest]
-    steps:
-      - uses: actions/checkout@v7
-        with:
-          persist-credentials: false
-      - uses: actions/setup-python@v7
-        with:
-          python-version: "3.11"
-          cache: pip
-      - name: Run the quick tests on the ${{ matrix.torch }} torch
-        env:
-          TORCH: ${{ matrix.torch }}
-          TORCH_INDEX: https://download.pytorch.org/whl/cpu
-        run: make "check-torch-$TORCH"

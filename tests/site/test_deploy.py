@@ -139,6 +139,13 @@ def workflow(root, name):
     return yaml.safe_load((root / f".github/workflows/{name}.yml").read_text())
 
 
+def test_publishing_waits_for_no_job_on_an_unpinned_torch(root):
+    awaited = workflow(root, "publish")[True]["workflow_run"]["workflows"]
+    texts = [path.read_text() for path in root.glob(".github/workflows/*.yml")]
+    unpinned = {yaml.safe_load(text)["name"] for text in texts if "check-torch" in text}
+    assert unpinned and unpinned.isdisjoint(awaited)
+
+
 def test_closing_a_request_starts_publish_without_pull_request_target(root):
     closed = workflow(root, "closed")
     assert closed[True] == {"pull_request": {"types": ["closed"]}}

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import zipfile
 from importlib import metadata
 from pathlib import Path
@@ -13,6 +14,7 @@ from pathlib import Path
 import pytest
 from bs4 import BeautifulSoup
 from course.install import install_missing
+from course.lessons import read_lesson
 from course.notebooks import module_of
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
@@ -129,6 +131,21 @@ def test_the_first_cell_upgrades_only_an_older_package_that_is_not_editable(
 )
 def test_the_first_cell_looks_for_the_module_that_a_requirement_provides(requirement, module):
     assert module_of(requirement) == module
+
+
+def test_all_that_a_notebook_needs_is_pinned_at_colabs_version_or_known_to_be_absent(root):
+    """Otherwise the imitation would install a newer version than a reader gets."""
+    needs = tomllib.loads((root / "pyproject.toml").read_text())["project"]["dependencies"]
+    for path in root.glob("tutorials/*/*.py"):
+        needs += read_lesson(path).requires
+    needed = {canonicalize_name(Requirement(need).name) for need in needs}
+    text = colab.PINS.read_text()
+    pinned = set(re.findall(r"^([\w-]+)==", text, re.MULTILINE))
+    absent = set(re.search(r"^# absent:(.*)", text, re.MULTILINE)[1].split())
+    assert pinned.isdisjoint(absent)
+    if "pygame" in pinned:
+        pinned.add("pygame-ce")  # they provide the same module
+    assert needed - pinned - absent == set()
 
 
 def git(folder, *arguments, date="2030-01-01T00:00:00Z"):
