@@ -1,9 +1,12 @@
 """The examples in the README and the reference run as they stand."""
 
+import ast
 import re
 import textwrap
 from pathlib import Path
 
+import gymnasium
+import optuna
 import pytest
 
 import rlfleet
@@ -50,3 +53,21 @@ def test_every_public_name_is_in_the_reference():
     text = (ROOT / "source/reference/api.rst").read_text()
     public = [*rlfleet.__all__, *(f"testing.{name}" for name in rlfleet.testing.__all__)]
     assert [name for name in public if f":: rlfleet.{name}" not in text] == []
+
+
+@pytest.mark.parametrize(("length", "state"), [(200, "COMPLETE"), (10**6, "PRUNED")])
+def test_the_tuning_lessons_sweep_waits_for_the_first_episode_to_end(length, state):
+    def train(seed, callbacks, **settings):
+        settings |= {"workers": 0, "envs_per_worker": 16, "batch_size": 2048, "epochs": 1}
+        with rlfleet.PPO(lambda: gymnasium.make("Pendulum-v1", length), **settings) as algo:
+            history = algo.train(max_steps=8_000, callbacks=callbacks, progress=False)
+        assert history[0]["return_mean"] is None
+        return history[-1]
+
+    lesson = ast.parse((ROOT / "tutorials/practice/tuning.py").read_text())
+    (objective,) = (node for node in lesson.body if getattr(node, "name", "") == "objective")
+    names = {"optuna": optuna, "run": train}
+    exec(ast.unparse(objective), names)
+    study = optuna.create_study()
+    study.optimize(names["objective"], n_trials=1)
+    assert study.trials[0].state.name == state

@@ -173,7 +173,8 @@ with rlfleet.PPO("LunarLander-v3", preset="control", seed=0) as algo:
 
 # fold: Print the diagnostics at intervals
 print(" steps return length    kl expl. entropy")
-for r in history[:: -len(history) // 8][::-1]:
+scored = [r for r in history if r["return_mean"] is not None]
+for r in scored[:: -len(scored) // 8][::-1]:
     seen = r["diagnostics"]
     print(f"{r['env_steps']:6} {r['return_mean']:6.0f} {r['length_mean']:6.0f}", end=" ")
     print(f"{seen['kl']:5.3f} {seen['explained_variance']:5.2f} {r['losses']['entropy']:7.2f}")
@@ -383,6 +384,10 @@ assert fraction < 0.5 and score > 450
 # return to Optuna after each iteration. To keep this example short, we run only ten trials, and
 # score each by PPO's return on CartPole after 8,000 environment steps. With so few trials, the
 # sampler proposes random values; in a longer sweep, it concentrates on the promising ones.
+#
+# ``return_mean`` is ``None`` until the first episode ends, which takes several iterations on a task
+# with long episodes, such as Acrobot. Until then there is nothing to report, and a trial in which
+# no episode ends has no score.
 
 
 def run(seed, callbacks=(), **settings):
@@ -392,13 +397,15 @@ def run(seed, callbacks=(), **settings):
 
 def objective(trial):
     def report(algo, result):
+        if result["return_mean"] is None:  # no episode has ended yet
+            return False
         trial.report(result["return_mean"], result["iteration"])
         return trial.should_prune()
 
     lr = trial.suggest_float("lr", 1e-4, 1e-2, log=True)
     clip = trial.suggest_float("clip", 0.1, 0.4)
     last = run(trial.number, [report], lr=lr, clip=clip)
-    if last["env_steps"] < 8_000:
+    if last["env_steps"] < 8_000 or last["return_mean"] is None:
         raise optuna.TrialPruned
     return last["return_mean"]
 
