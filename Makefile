@@ -17,7 +17,7 @@ IN_KERNEL = five_minutes batched_inference training_iteration several_learners \
 	faults_and_checkpoints fast_environments tool_use
 
 .PHONY: setup html preview text serve lab test check check-torch check-torch-oldest check-torch-newest \
-	test-notebooks lint colab screenshots bench clean
+	test-notebooks lint colab screenshots bench bench-gpu clean
 
 # Compiled first, or with PYTHONDONTWRITEBYTECODE each of hundreds of workers would do it again.
 html: setup
@@ -84,6 +84,9 @@ screenshots: setup
 
 bench: setup
 	$(BIN)/python -m benchmarks.run $(ARGS)
+
+bench-gpu: setup
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 clean:
 	rm -rf $(foreach part,html doctrees generated results screenshots text colab lab,"$(BUILD)/$(part)")

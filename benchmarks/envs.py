@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 
 SLEEP_S = 0.005
 # The ids that rlfleet may be given. It then steps every copy in one call, and the page says so.
@@ -44,16 +43,22 @@ def space_invaders() -> gym.Env:
     return BaseEnv("space_invaders", use_minimal_action_set=True)
 
 
-def pong() -> gym.Env:
-    """ALE/Pong-v5, with the frames of the atari preset."""
-    from ale_py.env import AtariEnv
+def vector_pong(num_envs: int, frame_size: int, threads: int) -> Any:
+    """ALE/Pong-v5 for a peer, stepped and preprocessed in C++ as the atari preset has it.
 
-    game = AtariEnv("pong", obs_type="grayscale", frameskip=1, repeat_action_probability=0.25)
-    frames = gym.wrappers.AtariPreprocessing(game, screen_size=42)
-    if hasattr(gym.wrappers, "FrameStackObservation"):
-        return gym.wrappers.FrameStackObservation(frames, 4)
-    # Sample Factory needs Gymnasium 0.29, whose stacks are not arrays.
-    return gym.wrappers.TransformObservation(gym.wrappers.FrameStack(frames, 4), np.asarray)
+    The peers expect an environment to reset in the step that ends its episode.
+    """
+    from ale_py.vector_env import AtariVectorEnv
+
+    return AtariVectorEnv(
+        "pong",
+        num_envs,
+        num_threads=threads,
+        repeat_action_probability=0.25,
+        img_height=frame_size,
+        img_width=frame_size,
+        autoreset_mode=gym.vector.AutoresetMode.SAME_STEP,
+    )
 
 
 class Sleep(gym.Wrapper):
@@ -99,5 +104,5 @@ class LogReturns(gym.Wrapper):
 
 
 _MAKERS = cartpole, lunar_lander, pendulum, continuous_lander
-_MAKERS += breakout, space_invaders, pong, sleepy, repeat_previous
+_MAKERS += breakout, space_invaders, sleepy, repeat_previous
 BY_NAME = {make.__name__: make for make in _MAKERS}

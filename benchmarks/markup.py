@@ -33,6 +33,8 @@ def machine(facts: dict[str, Any]) -> str:
 
 def origin(facts: dict[str, Any]) -> str:
     commit = f", at commit {facts['commit']}" if facts["commit"] else ""
+    if facts.get("modified"):
+        commit += " with local changes"
     text = f"on {facts['date']}{commit}: {machine(facts)}."
     if facts["busy_percent"] > BUSY_PERCENT:
         text += f" Other work was using {facts['busy_percent']}% of the machine at the start."

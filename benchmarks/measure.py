@@ -98,15 +98,20 @@ def tree_mib(processes: Iterable[psutil.Process]) -> float:
     return total / 2**20
 
 
-def environment(tree: Path = ROOT) -> dict[str, str]:
+def environment(tree: Path = ROOT, gpu: bool = False) -> dict[str, str]:
     """The variables for a command that imports ``rlfleet`` from ``tree``."""
-    path = os.pathsep.join([str(tree), str(ROOT)])
+    path = os.pathsep.join(filter(None, [str(tree), str(ROOT), os.environ.get("PYTHONPATH")]))
     kept = {name: value for name, value in os.environ.items() if name not in UNSET}
-    return {**kept, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1", "CUDA_VISIBLE_DEVICES": ""}
+    devices = os.environ.get("CUDA_VISIBLE_DEVICES", "0") if gpu else ""
+    return {**kept, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1", "CUDA_VISIBLE_DEVICES": devices}
 
 
 def measure(
-    command: Sequence[str], timeout_s: float, statuses: Sequence[int] = (0,), tree: Path = ROOT
+    command: Sequence[str],
+    timeout_s: float,
+    statuses: Sequence[int] = (0,),
+    tree: Path = ROOT,
+    gpu: bool = False,
 ) -> Trace:
     """Run ``command`` in an empty folder, and leave none of its processes behind."""
     trace, over = Trace(), threading.Event()
@@ -115,7 +120,7 @@ def measure(
         process = subprocess.Popen(
             command,
             cwd=folder,
-            env=environment(tree),
+            env=environment(tree, gpu),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -164,7 +169,8 @@ def measure(
                 thread.join(10)
     name = " ".join(command[1:3])
     if trace.wall_s >= timeout_s:
-        raise TimedOut(f"{name} was stopped after {timeout_s:.1f} s.")
+        why = f"{name} was stopped after {timeout_s:.1f} s and {len(trace.reports)} reports."
+        raise TimedOut("\n".join([f"{why} Its last output:", *trace.tail]))
     if trace.status not in statuses or not (trace.reports or trace.about):
         why = f"{name} ended with status {trace.status} after {len(trace.reports)} reports."
         raise Failed("\n".join([f"{why} Its last output:", *trace.tail]))

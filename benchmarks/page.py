@@ -16,6 +16,7 @@ from benchmarks.tasks import RUNS, SAC, TASKS
 PARTS = ("lander", "solve", "throughput", "pong", "ppo", "scaling", "replay", "settings")
 PARTS += ("long", "preset", "curves", "defaults", "stays", "collapse", "reached")
 PARTS += ("learners", "changes", "language", "tool_use", "advice", "atari", "sac", "sac_times")
+PARTS += ("gpu",)
 Results = dict[str, Any]
 
 
@@ -158,6 +159,11 @@ class Page:
 
         runs = store.load(self.curves_folder.with_name("language.json"))
         return language_page.report(runs, self.draw)
+
+    def gpu(self, part: str) -> str:
+        from benchmarks import gpu_page, store
+
+        return gpu_page.report(store.load(self.curves_folder.with_name("gpu.json")), part)
 
     def tool_use(self) -> str:
         from benchmarks import store, tool_use

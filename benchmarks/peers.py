@@ -125,16 +125,15 @@ SB3_LANDER = replace(
 
 SB3_PONG = replace(
     SB3,
-    source="The atari preset's layers, frames, batch, minibatches and epochs.",
+    source="The atari preset's layers, frames, batch, minibatches and epochs, on ale-py's vector "
+    "environment.",
     settings={
+        "frame_size": 42,
         "n_timesteps": 10_000_000,
         "ppo": {"batch_size": 256, "n_epochs": 3},
         "linear": {},
     },
-    layouts=(
-        {"workers": 8, "threads": 2, "n_envs": 8, "n_steps": 256},
-        {"workers": 0, "threads": 2, "n_envs": 32, "n_steps": 64},
-    ),
+    layouts=({"threads": 2, "env_threads": 2, "n_envs": 32, "n_steps": 64},),
 )
 
 SAC = replace(OURS, name="rlfleet SAC", module="ours_sac", imports="rlfleet.algorithms.sac")
@@ -211,12 +210,17 @@ SAMPLE_FACTORY = Contender(
 
 SAMPLE_FACTORY_PONG = replace(
     SAMPLE_FACTORY,
+    venv="peers",  # its own has a Gymnasium that is too old for ale-py's vector environment
     source=SB3_PONG.source,
     settings={
+        "frame_size": 42,
         "options": {
             "algo": "APPO",
             "use_rnn": False,
-            "num_envs_per_worker": 16,
+            # Double buffering: each worker has two vector environments, and steps them in turn.
+            "batched_sampling": True,
+            "num_envs_per_worker": 2,
+            "worker_num_splits": 2,
             "rollout": 64,
             "batch_size": 256,
             "num_batches_per_epoch": 8,
@@ -226,9 +230,9 @@ SAMPLE_FACTORY_PONG = replace(
             # These only delay the start, which a measurement of speed leaves out.
             "decorrelate_envs_on_one_worker": False,
             "decorrelate_experience_max_seconds": 0,
-        }
+        },
     },
-    layouts=({"workers": 2},),
+    layouts=({"workers": 2, "n_envs": 32, "env_threads": 1},),
 )
 
 #: RLlib's description of the networks that rlfleet gives each environment by default.

@@ -13,6 +13,7 @@ import psutil
 from benchmarks.measure import ROOT, Failed
 
 RESULTS = ROOT / "benchmarks" / "results.json"
+GPU = ROOT / "benchmarks" / "gpu.json"
 CURVES = ROOT / "benchmarks" / "curves"
 
 
@@ -47,12 +48,26 @@ def hardware() -> dict[str, Any]:
     }
 
 
-def commit() -> str | None:
+def git(*arguments: str) -> str | None:
+    """What the command prints, or ``None`` if it fails, as it does outside a clone."""
     try:
-        command = ["git", "rev-parse", "--short", "HEAD"]
-        return subprocess.check_output(command, cwd=ROOT, text=True, stderr=subprocess.PIPE).strip()
-    except (OSError, subprocess.CalledProcessError):
+        done = subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, text=True)
+    except OSError:
         return None
+    return None if done.returncode else done.stdout.strip()
+
+
+def revision() -> dict[str, Any]:
+    """The last commit that this checkout shares with ``main``, and whether the code differs.
+
+    A branch's own commits are not cited, because rebasing or squashing the branch replaces them.
+    """
+    shared = git("merge-base", "HEAD", "main") or git("merge-base", "HEAD", "origin/main")
+    if not shared:
+        return {"commit": None}
+    changed = git("diff", "--name-only", shared, "--", "*.py")
+    new = git("ls-files", "--others", "--exclude-standard", "--", "*.py")
+    return {"commit": git("rev-parse", "--short", shared), "modified": bool(changed or new)}
 
 
 def provenance(command: str) -> dict[str, Any]:
@@ -60,7 +75,7 @@ def provenance(command: str) -> dict[str, Any]:
     return {
         "command": command,
         "date": datetime.date.today().isoformat(),
-        "commit": commit(),
+        **revision(),
         "hardware": hardware(),
         "busy_percent": round(psutil.cpu_percent(0.5)),
     }

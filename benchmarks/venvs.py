@@ -2,7 +2,6 @@
 
 import functools
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -50,11 +49,15 @@ def python(name: str | None) -> str:
     folder, pins = ROOT / f".venv-{name}", REQUIREMENTS / f"{name}.txt"
     interpreter = folder / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
     installed = folder / "installed.txt"
-    if not installed.exists() or installed.read_text() != pins.read_text():
+    unchecked = pins.with_suffix(".no-deps.txt")  # packages whose own pins we override
+    wanted = "".join(path.read_text() for path in (pins, unchecked) if path.exists())
+    if not installed.exists() or installed.read_text() != wanted:
         print(f"Installing {pins.name} in {folder.name}", flush=True)
         call(sys.executable, "-m", "venv", "--clear", folder)
         call(interpreter, "-m", "pip", "install", "--requirement", pins)
-        shutil.copy(pins, installed)
+        if unchecked.exists():
+            call(interpreter, "-m", "pip", "install", "--no-deps", "--requirement", unchecked)
+        installed.write_text(wanted)
     return str(interpreter)
 
 

@@ -1,10 +1,12 @@
 """The harness's logic, on made-up runs. Nothing here is timed, and no peer is installed."""
 
+import copy
 import importlib.util
 import json
 import math
 import os
 import re
+import subprocess
 import sys
 from dataclasses import replace
 from unittest.mock import MagicMock
@@ -15,11 +17,26 @@ import pytest
 from docutils.core import publish_doctree
 
 import rlfleet
-from benchmarks import compare, envs, long, measure, page, peers, run, sections, store, venvs
+from benchmarks import (
+    compare,
+    envs,
+    gpu,
+    gpu_page,
+    gpu_rows,
+    long,
+    measure,
+    page,
+    peers,
+    run,
+    sections,
+    store,
+    venvs,
+)
 from benchmarks.contenders import pong_network
 from benchmarks.contenders.tally import Tally
+from benchmarks.markup import origin
 from benchmarks.measure import Failed, TimedOut, Trace
-from benchmarks.medians import relative
+from benchmarks.medians import median, relative
 
 US = peers.OURS.name
 FACTS = {
@@ -56,6 +73,10 @@ def section(contenders):
 def text_of(markup):
     """The text that a reader sees. Any warning about the mark-up is an error."""
     return publish_doctree(markup, settings_overrides={"halt_level": 2}).astext()
+
+
+def shapes(module):
+    return [parameter.shape for parameter in module.parameters()]
 
 
 def test_goal_needs_a_full_window():
@@ -155,10 +176,9 @@ def test_a_ratio_follows_from_the_medians_that_the_table_shows(ours, theirs, sho
 def test_the_peers_pong_has_the_frames_and_layers_of_the_atari_preset():
     with rlfleet.PPO(envs.VECTOR_PONG, preset="atari", workers=0, envs_per_worker=1) as algo:
         ours = algo.network.model.encoders
-    assert envs.pong().observation_space == algo.source.observation_space
-    assert [p.shape for p in pong_network.encoder().parameters()] == [
-        p.shape for p in ours.parameters()
-    ]
+    theirs = envs.vector_pong(1, peers.SB3_PONG.settings["frame_size"], 1)
+    assert theirs.single_observation_space == algo.source.observation_space
+    assert shapes(pong_network.encoder(42)) == shapes(ours)
     assert peers.SB3_PONG.settings["ppo"] == {
         "batch_size": algo.config.minibatch_size,
         "n_epochs": algo.config.epochs,
@@ -168,14 +188,134 @@ def test_the_peers_pong_has_the_frames_and_layers_of_the_atari_preset():
     }
 
 
-def test_the_readme_quotes_only_figures_that_the_tables_show():
-    parts = page.Page(store.load(store.RESULTS), store.CURVES, lambda *_: "")
-    shown = text_of(
-        parts.lander() + parts.solve() + parts.throughput() + parts.pong() + parts.ppo()
-    )
+#: For each row of the README's table: its section of the results, its figure and that one's digits.
+README_ROWS = {
+    ("LunarLander", "Seconds to a return of 200"): ("lander", "whole_s", 1),
+    ("CartPole", "Seconds to a return of 450"): ("solve", "whole_s", 1),
+    ("CartPole", "Steps per second"): ("cartpole", "steps_per_s", 0),
+    ("MinAtar Breakout", "Steps per second"): ("breakout", "steps_per_s", 0),
+    ("Pong", "Steps per second"): ("pong", "steps_per_s", 0),
+}
+
+
+def test_each_figure_of_the_readme_is_the_stored_median_of_the_library_in_its_column():
     speed = (measure.ROOT / "README.md").read_text().split("## Speed")[1].split("\n## ")[0]
-    quoted = re.findall(r"\| ([\d,.]+) (?=\|)", speed)
-    assert quoted and set(quoted) <= set(shown.split())
+    header, *lines = (line.split(" | ") for line in re.findall(r"^\| (.*) \|$", speed, re.M))
+    results = store.load(store.RESULTS)
+    assert len(lines) == len(README_ROWS)
+    for line in lines:
+        row = dict(zip(header, line, strict=True))
+        name, key, digits = README_ROWS[row["Task"], row["Measurement"]]
+        names = {
+            "rlfleet": f"rlfleet {row['rlfleet runs']}",
+            "Other": row["The other library runs"],
+        }
+        for column, contender in names.items():
+            stored = median(results[name]["contenders"][contender], key)
+            assert row[column] == f"{stored:,.{digits}f}", row
+
+
+def test_every_commit_that_a_stored_result_cites_is_in_the_history():
+    if store.git("rev-parse", "--is-shallow-repository") != "false":
+        pytest.skip("This is not a full clone, so it lacks the earlier commits.")
+    files = measure.ROOT.glob("benchmarks/**/*.json")
+    text = "".join(path.read_text() for path in files)
+    cited = set(re.findall(r'"(?:commit|added_in)": "(.*?)"', text))
+    history = store.git("rev-list", "HEAD").split()
+    assert cited
+    assert {short for short in cited if not any(c.startswith(short) for c in history)} == set()
+
+
+def test_a_result_cites_main_and_not_a_commit_that_a_rebase_would_replace(tmp_path, monkeypatch):
+    def commit():
+        author = ["-c", "user.name=a", "-c", "user.email=a@example.org"]
+        for arguments in ["add", "."], [*author, "commit", "-qm", "A commit"]:
+            subprocess.run(["git", *arguments], cwd=tmp_path, check=True)
+
+    monkeypatch.setattr(store, "ROOT", tmp_path)
+    assert store.revision() == {"commit": None}
+    store.git("init", "-b", "main")
+    (tmp_path / "code.py").write_text("1")
+    commit()
+    on_main = store.git("rev-parse", "--short", "HEAD")
+    store.git("switch", "-c", "work")
+    (tmp_path / "results.json").write_text("{}")
+    commit()
+    assert store.revision() == {"commit": on_main, "modified": False}
+    (tmp_path / "new.py").write_text("2")
+    assert store.revision() == {"commit": on_main, "modified": True}
+    commit()
+    assert f"{on_main} with local changes" in text_of(origin(FACTS | store.revision()))
+
+
+def test_every_trainer_on_the_gpu_has_the_same_games_batch_minibatch_and_epochs():
+    found = []
+    for name, who in gpu_rows.pong("cuda").items():
+        job, options = who.settings, who.settings.get("options")
+        if name.startswith("rlfleet"):
+            games = options["workers"] * options["envs_per_worker"]
+            work = [options[key] for key in ("batch_size", "minibatch_size", "epochs")]
+            found.append([options["device"], options["atari_frame_size"], games, *work])
+        elif name.startswith("sample-factory"):
+            batch = options["batch_size"] * options["num_batches_per_epoch"]
+            assert batch == job["n_envs"] * options["rollout"]
+            work = [batch, options["batch_size"], options["num_epochs"]]
+            found.append([job["device"], job["frame_size"], job["n_envs"], *work])
+        elif name == "sb3":
+            ppo = job["ppo"]
+            work = [job["n_envs"] * job["n_steps"], ppo["batch_size"], ppo["n_epochs"]]
+            found.append([job["device"], job["frame_size"], job["n_envs"], *work])
+    assert found == [["cuda", 84, 128, 4096, 512, 4]] * 5
+
+
+def test_the_peers_full_size_pong_has_the_layers_of_the_standard_encoder():
+    options = gpu_rows.pong("cpu", smoke=True)["rlfleet/cpu-workers"].settings["options"]
+    with rlfleet.PPO(envs.VECTOR_PONG, **options | {"workers": 0, "envs_per_worker": 1}) as algo:
+        assert shapes(pong_network.encoder(84)) == shapes(algo.network.model.encoders)
+
+
+def test_a_failed_gpu_row_loses_no_other_and_a_table_never_mixes_runs(tmp_path, monkeypatch):
+    out = tmp_path / "gpu.json"
+    saved_before = []
+
+    def run_row(command, *_, **__):
+        saved_before.append(list(store.load(out)["small"]["rows"]))
+        options = json.loads(command[-1])["options"]
+        if options.get("capture") is False:
+            raise TimedOut("It hung.")
+        steps = 100 if options["device"] == "cpu" else 350
+        return Trace([report(at, at * steps) for at in (1, 2, 3)], about={"captured": 0.9})
+
+    monkeypatch.setattr(gpu, "measure", run_row)
+    monkeypatch.setattr(gpu, "gpu_name", lambda: "a made-up GPU")
+    monkeypatch.setattr(venvs, "versions", lambda name: {"torch": "0"})
+    monkeypatch.setattr(store, "provenance", lambda command: copy.deepcopy(FACTS))
+    store.save(out, "small", {"rows": {"ppo/cpu": "from another host"}})
+    assert gpu.main(["--only", "small/sac", "--commit", "abc", "--out", str(out)]) == 1
+    assert saved_before[1:] == [["sac/cpu"], ["sac/cpu", "sac/eager"]]
+    text = text_of(page.Page({}, tmp_path / "curves", None).gpu("small"))
+    assert "\n\n".join(["SAC, Pendulum", "100", "failed", "350", "–", "3.50", "90%"]) in text
+    assert "at commit abc" in text and "a made-up GPU" in text and "CartPole" not in text
+
+
+def test_pong_on_the_gpu_is_relative_to_the_faster_layout_of_sample_factory():
+    rows = {
+        "rlfleet": {"name": "Ours", "steps_per_s": 300, "timers": {"wait": 1, "learn": 3}},
+        "sample-factory/slow": {"name": "Slow", "steps_per_s": 100},
+        "sample-factory/fast": {"name": "Fast", "steps_per_s": 200},
+    }
+    text = text_of(gpu_page.report({"pong": {**FACTS, "rows": rows}}, "pong"))
+    assert "\n\n".join(["Ours", "300", "1.50", "–", "wait 25%, learn 75%"]) in text
+
+
+def test_the_gpu_benchmark_publishes_nothing_from_a_cpu_or_a_smoke_run(monkeypatch):
+    monkeypatch.setattr(gpu, "gpu_name", lambda: None)
+    with pytest.raises(Failed, match="no CUDA device"):
+        gpu.main([])
+    assert store.GPU not in (gpu.parse(["--smoke"]).out, gpu.parse(["--only", "pong"]).out)
+    for words in ["--smoke", "--out", str(store.GPU)], ["--only", "small/sa"], ["--seconds", "0"]:
+        with pytest.raises(SystemExit):
+            gpu.parse(words)
 
 
 def test_finished_sections_survive_a_failure_and_an_interruption(tmp_path, monkeypatch):
@@ -231,7 +371,7 @@ def test_resumed_long_run_trains_only_the_missing_seeds(tmp_path, monkeypatch):
 @pytest.mark.parametrize("part", page.PARTS)
 def test_page_says_so_when_there_are_no_results(part, tmp_path):
     given = {"long": "breakout", "reached": "breakout", "preset": "pixels", "curves": "pixels"}
-    given |= {"changes": "3", "advice": "flat", "atari": "Pong"}
+    given |= {"changes": "3", "advice": "flat", "atari": "Pong", "gpu": "pong"}
     markup = getattr(page.Page({}, tmp_path, None), part)(*[given[part]] if part in given else [])
     assert any(words in text_of(markup) for words in (" yet", "The result file records"))
 
@@ -293,11 +433,12 @@ _PEER_MODULES = """
     sample_factory.train ray ray.tune ray.rllib.algorithms.impala ray.rllib.algorithms.ppo
     ray.rllib.core.rl_module.default_model_config stable_baselines3.common.torch_layers
     sample_factory.algo.utils.context sample_factory.model.actor_critic sample_factory.model.encoder
+    sample_factory.algo.utils.make_env
 """
 PEER_MODULES = _PEER_MODULES.split()
 # Rejax compiles an environment of its own, written in JAX, so it cannot share ours.
 CONTENDERS = {path.stem for path in measure.ROOT.glob("benchmarks/contenders/[a-z]*.py")}
-CONTENDERS -= {"tally", "greedy", "pong_network", "rejax"}
+CONTENDERS -= {"tally", "greedy", "pong_network", "rejax", "emulators"}
 
 
 @pytest.mark.parametrize("name", sorted(CONTENDERS))
@@ -306,7 +447,7 @@ def test_every_contender_builds_its_environments_with_the_shared_function(name, 
         raise Built(arguments)
 
     library = MagicMock(BaseCallback=object, AlgoObserver=object, make_vec_env=call_factory)
-    library.BaseFeaturesExtractor = library.Encoder = object
+    library.BaseFeaturesExtractor = library.Encoder = library.VecEnv = object
     library.register_env = lambda name, factory: factory(name)
     library.IMPALA = library.SAC = call_factory
     for module in PEER_MODULES:

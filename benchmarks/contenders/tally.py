@@ -31,7 +31,7 @@ def reaches(report: Mapping[str, Any], goal: float) -> bool:
 
 def emit(**fields: Any) -> None:
     # The first newline ends whatever the library was printing.
-    sys.stdout.write(f"\n{json.dumps(fields)}\n")
+    sys.stdout.write(f"\n{json.dumps(fields, default=str)}\n")
     sys.stdout.flush()
 
 
