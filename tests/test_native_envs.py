@@ -13,13 +13,18 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 import rlfleet
+from rlfleet.envs import atari
+from rlfleet.envs.source import EnvSource
 from rlfleet.errors import BadInput
+from rlfleet.experience.evaluation import Evaluator, evaluate
 from rlfleet.experience.frames import SharedFrames
 from rlfleet.experience.steps import join
 from rlfleet.models.actor_critic import ActorCritic
+from rlfleet.workers.pool import Pool
 
 MODES = [mode.value for mode in AutoresetMode]
 HERE = {"workers": 0, "seed": 0, "envs_per_worker": 4, "normalize_obs": False}
@@ -33,10 +38,14 @@ class Walk(gymnasium.Env):
     action_space = spaces.Discrete(3)
 
     def __init__(self, copy, masks=None):
-        self.copy, self.episode, self.masks, self.bonus = copy, -1, masks, 0
+        self.copy = copy
+        self.masks = masks
+        self.episode = -1
+        self.bonus = 0
 
     def reset(self, *, seed=None, options=None):
-        self.episode, self.t = self.episode + 1, 0
+        self.episode = self.episode + 1 if seed is None else 0  # a seed starts it all again
+        self.t = 0
         return self.observe(), self.info()
 
     def step(self, action):
@@ -336,6 +345,92 @@ def test_an_atari_run_keeps_its_replay_compact_and_restores(tmp_path):
     obs = join([before]).obs[:, 0]
     assert (rlfleet.load_policy(tmp_path / "run.pt").act_batch(obs) == policy.act_batch(obs)).all()
     assert (policy.as_module()(torch.from_numpy(obs)).numpy() == policy.act_batch(obs)).all()
+
+
+def atari_id(monkeypatch, max_episode_steps=None, **options):
+    import ale_py  # noqa: F401
+
+    pong = gymnasium.spec("ALE/Pong-v5")
+    kwargs = {name: x for name, x in (pong.kwargs | options).items() if x is not ...}
+    spec = EnvSpec("Own-v9", pong.entry_point, max_episode_steps=max_episode_steps, kwargs=kwargs)
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    return spec.id
+
+
+@pytest.mark.parametrize(("frameskip", "steps"), [(4, 24), (2, 24), (1, 6)])
+def test_the_atari_preset_follows_an_ids_time_limit(frameskip, steps, monkeypatch):
+    name = atari_id(monkeypatch, 24, frameskip=frameskip)
+    with rlfleet.PPO(name, **ATARI | {"envs_per_worker": 1}) as algo:
+        assert algo.evaluate(1)["length_mean"] == steps
+
+
+def test_an_id_that_names_only_the_game_has_the_single_environments_sticky_actions(monkeypatch):
+    spec = gymnasium.spec(atari_id(monkeypatch, repeat_action_probability=...))
+    assert atari.factory_for(spec, 42, {}).keywords["repeat_action_probability"] == 0.25
+
+
+@pytest.mark.parametrize(
+    "option", [{"mode": 1}, {"difficulty": 1}, {"frameskip": (2, 5)}, {"sound_obs": True}]
+)
+def test_the_atari_preset_refuses_an_option_that_it_cannot_follow(option, monkeypatch):
+    with pytest.raises(BadInput, match=f"{next(iter(option))}="):
+        rlfleet.PPO(atari_id(monkeypatch, **option), **ATARI)
+
+
+@pytest.mark.parametrize("option", ["episodic_life", "life_loss_info", "reward_clipping"])
+def test_an_option_that_spoils_the_score_of_a_game_is_refused(option):
+    with pytest.raises(BadInput, match=f"{option}.*whole game"):
+        rlfleet.PPO("ALE/Breakout-v5", env_kwargs={option: True}, **ATARI)
+
+
+def test_a_wrapper_that_ends_a_game_at_its_first_life_is_refused():
+    def make():
+        game = gymnasium.make("ale_py:ALE/Breakout-v5", frameskip=1)
+        return gymnasium.wrappers.AtariPreprocessing(game, terminal_on_life_loss=True)
+
+    with pytest.raises(BadInput, match="terminal_on_life_loss"):
+        EnvSource(make)
+
+
+def test_an_older_atari_id_is_found_before_ale_py_is_imported():
+    code = "from rlfleet.envs.lookup import find; print(find('PongNoFrameskip-v4').kwargs['game'])"
+    env = os.environ | {"PYTHONPATH": str(Path(rlfleet.__file__).parents[1])}
+    assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True) == "pong\n"
+
+
+def test_evaluation_samples_in_atari_games_and_is_greedy_elsewhere():
+    def lengths(algo):
+        with Pool(None, lambda *_: Evaluator(algo.source, algo.policy, 3000), 1) as pool:
+            return [
+                evaluate(pool, algo.source, 1, 1.0, 1, explore, 0)["length_mean"]
+                for explore in (None, False, True)
+            ]
+
+    limits = {"max_num_frames_per_episode": 2000, "num_threads": 2}
+    for env, settings in [
+        ("ALE/Breakout-v5", ATARI | {"env_kwargs": limits}),
+        ("CartPole-v1", HERE),
+    ]:
+        with rlfleet.PPO(env, **settings | {"envs_per_worker": 1}) as algo:
+            with torch.no_grad():  # the greedy action is always the first, which never fires
+                algo.network.model.actor[-1].weight.zero_()
+            default, greedy, sampled = lengths(algo)
+        assert default == (greedy if env == "CartPole-v1" else sampled) and greedy != sampled
+
+
+def test_ale_py_does_not_declare_a_mode_for_other_classes():
+    from ale_py.vector_env import AtariVectorEnv
+
+    class Silent(VectorEnv):
+        single_observation_space = Once.observation_space
+        single_action_space = Once.action_space
+
+        def __init__(self, num_envs):
+            self.num_envs = num_envs
+
+    AtariVectorEnv("pong", 1, num_threads=1).close()
+    with pytest.raises(BadInput, match="does not say when it resets"):
+        EnvSource(Silent, count=2)
 
 
 def test_an_unused_vector_implementation_is_mentioned(caplog):

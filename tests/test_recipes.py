@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import rlfleet
@@ -27,7 +28,8 @@ def cook(tmp_path, monkeypatch):
     start, train, evaluate = Algorithm.__init__, Algorithm.train, Algorithm.evaluate
 
     def start_small(algo, env, **settings):
-        kept = {"workers": 0, "seed": settings["seed"]} if settings.get("workers") == 0 else {}
+        here = settings.get("workers") == 0
+        kept = {"workers": 0, "seed": settings.get("seed", 0)} if here else {}
         start(algo, env, **settings | SMALL | kept)
 
     def train_briefly(algo, max_steps, **options):
@@ -71,6 +73,23 @@ def test_atari_reports_the_score_of_a_whole_game(cook):
     scores = cook("Atari")["scores"]
     assert scores["return_mean"] % 5 == 0  # an invader pays a multiple of 5
     assert scores["info"]["lives"] == 0
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="this recipe needs a CUDA GPU")
+def test_full_size_atari_trains_on_a_gpu(cook):
+    names = cook("Full-size Atari on a GPU")
+    assert names["history"][-1]["env_steps"] >= 200
+    assert names["algo"].policy.observation_space.shape == (4, 84, 84)
+
+
+def test_vmas_trains_on_tensors_and_restarts_only_the_worlds_that_ended(cook):
+    names = cook("A batched simulator")
+    assert names["scores"]["info"]["success"] in (0, 1) and names["scores"]["length_mean"] <= 100
+    worlds = names["Navigation"](3, seed=0)
+    worlds.reset(seed=0)
+    before = worlds.step(torch.ones(3, 4))[0]
+    after, _ = worlds.reset(options={"reset_mask": np.array([False, True, False])})
+    assert (before != after).any(1).tolist() == [False, True, False]
 
 
 def test_envpool_trains(cook):

@@ -42,7 +42,8 @@ class Users:
                 f"slate_size is {slate_size}, but there are only {num_candidates} candidates. "
                 "Lower it, or raise num_candidates."
             )
-        self.num_candidates, self.slate_size = num_candidates, slate_size
+        self.num_candidates = num_candidates
+        self.slate_size = slate_size
         self.interests = np.zeros((count, TOPICS))
         self.budget = np.zeros(count)
         self.topics = np.zeros((count, num_candidates), np.int64)
@@ -101,7 +102,8 @@ class Users:
         slot = (draw[:, None] >= edges).sum(-1)  # one past the last slot is no click
         clicked = slot < self.slate_size
 
-        who, topic = everyone[clicked], topics[clicked, slot[clicked]]
+        who = everyone[clicked]
+        topic = topics[clicked, slot[clicked]]
         watched = np.where(clicked, self.budget.clip(0, ITEM_LENGTH), 0.0)
         # Only a watched item's quality has any effect, so the others' is never drawn.
         quality = TOPIC_QUALITY[topic] + QUALITY_STD * rng.standard_normal(len(who))
@@ -158,7 +160,8 @@ class InterestEvolutionVector(VectorEnv):
         _require_count("num_envs", num_envs)
         if max_episode_steps is not None:
             _require_count("max_episode_steps", max_episode_steps)
-        self.num_envs, self.max_episode_steps = num_envs, max_episode_steps or np.inf
+        self.num_envs = num_envs
+        self.max_episode_steps = max_episode_steps or np.inf
         self.users = Users(num_envs, num_candidates, slate_size)
         self.single_observation_space = self.users.observation_space
         self.single_action_space = self.users.action_space
@@ -180,6 +183,7 @@ class InterestEvolutionVector(VectorEnv):
         if self.ended.any():
             self.users.replace(self.ended, self.np_random)
             watched[self.ended] = self.steps[self.ended] = 0
-        terminated, truncated = self.users.budget <= 0, self.steps >= self.max_episode_steps
+        terminated = self.users.budget <= 0
+        truncated = self.steps >= self.max_episode_steps
         self.ended = terminated | truncated
         return self.users.offer(self.np_random), watched, terminated, truncated, {}

@@ -184,7 +184,7 @@ class NativeEnvs:
 
 
 def equal(first: Nest, second: Nest) -> bool:
-    """Whether two batches of observations are the same. A NaN is reported elsewhere."""
+    """Whether two nests of arrays are the same. A NaN is reported elsewhere."""
     pairs = zip(nested.leaves(first), nested.leaves(second), strict=True)
     return all(np.array_equal(a, b, equal_nan=True) for a, b in pairs)
 

@@ -20,6 +20,7 @@ from rlfleet.nested import Nest
 from rlfleet.randomness import seed_global_generators
 
 INTERFACE = ("num_envs", "single_observation_space", "single_action_space", "reset", "step")
+OPENING = 3  # how many steps are compared, to see whether a seed repeats an episode
 
 # Every layer of every vector environment that has been built in this process, by its id.
 _built: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -84,14 +85,15 @@ def trial(envs: Any, masked: bool, seed: int, built_with_seed: bool) -> checks.F
     with checks.refusing_statistics(envs):
         native.step(_any_actions(native, action_space))
 
+    native.follows_reset_mask = _follows_reset_mask(native, action_space, seed)
     is_atari = atari.is_game(envs) or any(on_each_copy(envs, atari.is_game))
     return checks.Findings(
         observation_space,
         action_space,
         is_atari=is_atari,
         # ale-py is known to follow a reset's seed, and such a reset is as slow as a build.
-        reset_will_do=is_atari or _reset_will_do(native, first, seed, built_with_seed),
-        follows_reset_mask=_follows_reset_mask(native, action_space, seed),
+        reset_will_do=is_atari or _reset_will_do(native, action_space, seed, built_with_seed),
+        follows_reset_mask=native.follows_reset_mask,
     )
 
 
@@ -107,12 +109,20 @@ def _any_actions(native: NativeEnvs, action_space: Any) -> np.ndarray:
     return np.array([action_space.sample() for _ in range(native.envs.num_envs)])
 
 
-def _reset_will_do(native: NativeEnvs, first: Nest, seed: int, built_with_seed: bool) -> bool:
+def _reset_will_do(native: NativeEnvs, action_space: Any, seed: int, built_with_seed: bool) -> bool:
     """Whether the seed of a reset decides the episodes, so that a new build would add nothing."""
-    if is_envpool(native.envs) or not equal(first, _reset(native, seed)):
+    if is_envpool(native.envs):
         return False
-    # If every episode starts in the same way, only the build's seed may be making a difference.
-    return not built_with_seed or not equal(first, _reset(native, seed + 1))
+
+    def opening(seed: int) -> Nest:
+        first = _reset(native, seed)
+        return first, [native.step(_any_actions(native, action_space)) for _ in range(OPENING)]
+
+    played = opening(seed)
+    if not equal(played, opening(seed)):
+        return False
+    # If every episode opens in the same way, only the build's seed may be making a difference.
+    return not built_with_seed or not equal(played, opening(seed + 1))
 
 
 def _follows_reset_mask(native: NativeEnvs, action_space: Any, seed: int) -> bool:

@@ -159,7 +159,8 @@ class Evaluator(EnvRunner):
 
     def _make_envs(self, group_size: int, seed: int) -> None:
         self._close_envs()
-        self.group_size = self.copies = group_size
+        self.group_size = group_size
+        self.copies = group_size
         seed_global_generators(seed)
         if not self.source.vector_size:
             self.envs = LoopEnvs(self.source, group_size)

@@ -27,10 +27,13 @@ class FillerSteps:
         self.spare = (count - 1) // COPIES_PER_SPARE_COLUMN
         self.rows_used = np.zeros(count, int)
         self.reached: list[Nest] = []
+        self.final_observations: list[Nest] = []  # [K, ...] for each step at which K copies ended
 
     def add(self, reached: Nest, ended: np.ndarray) -> None:
         """Note a step: the observations ``[B, ...]`` before any reset, and ``ended`` ``[B]``."""
         self.reached.append(reached)
+        if ended.any():
+            self.final_observations.append(nested.map_leaves(lambda x: x[ended], reached))
         self.rows_used += 1 + ended
 
     def is_full(self) -> bool:

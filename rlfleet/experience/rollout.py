@@ -12,7 +12,7 @@ from rlfleet.envs.vector import LoopEnvs, make_envs
 from rlfleet.errors import BadInput
 from rlfleet.experience.filler import FillerSteps
 from rlfleet.experience.frames import SharedFrames
-from rlfleet.experience.steps import Fragment, Steps
+from rlfleet.experience.steps import Fragment, Steps, rows
 from rlfleet.models.acting import Choice, Policy, Snapshot
 from rlfleet.models.normalizer import Moments
 from rlfleet.nested import Nest
@@ -95,7 +95,7 @@ class RolloutWorker(EnvRunner):
             self.policy.version,
             int(taken.valid.sum()),
             returns,
-            self._measure(taken),
+            self._measure(taken.obs, fillers),
             Moments.of(discounted[taken.valid]),
             lengths,
             infos,
@@ -143,6 +143,7 @@ class RolloutWorker(EnvRunner):
 
     def _start(self, envs: Any) -> None:
         self.envs = envs
+        self.last_measured = False
         self.reset(self.rng.integers(2**30, size=self.count).tolist())
         # For each episode in progress: its return, length and discounted sum so far.
         self.sums = np.zeros((3, self.count))
@@ -202,12 +203,16 @@ class RolloutWorker(EnvRunner):
         self.episode_versions[restarted] = self.env_version
         return totals[ended].tolist(), lengths[ended].astype(int).tolist(), discounted, int(oldest)
 
-    def _measure(self, taken: Steps) -> list[Moments | None] | None:
-        """The moments of the observations that real steps acted on, for each normalised leaf."""
+    def _measure(self, obs: Nest, fillers: FillerSteps | None) -> list[Moments | None] | None:
+        """The moments of the observations that the environments have produced, each one once."""
+        first = int(self.last_measured)  # a fragment starts with the previous one's last
+        self.last_measured = True
         if self.policy.normalizer is None:
             return None
-        pairs = zip(self.policy.normalizer.moments, nested.leaves(taken.obs), strict=True)
-        return [scaled and Moments.of(leaf[:-1][taken.valid]) for scaled, leaf in pairs]
+        new = rows(nested.map_leaves(lambda x: x[first:], obs))
+        if fillers:
+            new = nested.concatenate([new, *fillers.final_observations])
+        return self.policy.normalizer.measure(new)
 
 
 class RawObservationWorker(RolloutWorker):

@@ -581,7 +581,8 @@ for mode in "NextStep", "SameStep", "Disabled":
 # .. benchmark:: atari Pong
 #
 # A score above 0 means that the agent wins more points than the built-in opponent. IMPALA's three
-# seeds differ widely, so one run alone would say little about an algorithm.
+# seeds differ widely, so one run alone would say little about an algorithm. Published scores of
+# about 20 were measured without sticky actions, which makes the game easier.
 #
 # Recap
 # -----
