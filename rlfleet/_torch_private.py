@@ -12,12 +12,22 @@ from typing import Any
 
 import torch
 from torch.nn.utils import parametrize
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 # The device guard must know which elementary operations may mix devices, and what they are called.
 COPIES = ("copy_", "_foreach_copy_")
 INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 ON_LISTS = "_foreach"  # The prefix of operations that treat each tensor of a list separately.
+TO_COPY = "_to_copy"  # What ``to`` and ``cpu`` become.
+# CUDA's kernels for these read one argument on the host, although no tag of torch's says so.
+READ_ON_HOST = {
+    "normal": "std",
+    "masked_fill": "value",
+    "masked_fill_": "value",
+    "index_fill": "value",
+    "index_fill_": "value",
+    "_linalg_check_errors": "info",
+}
 
 
 class DispatchMode(TorchDispatchMode):
@@ -31,6 +41,40 @@ class DispatchMode(TorchDispatchMode):
 def parameters_of(operation: Any) -> list[Any]:
     """Return an operation's parameters, which also say whether it writes to them."""
     return operation._schema.arguments
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """Run operations directly, unseen by any function mode or dispatch mode."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Give an existing attribute another value for the length of the block."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+@contextlib.contextmanager
+def optimisers_accepting(device_type: str) -> Iterator[None]:
+    """Let ``torch.optim``'s ``fused=True`` and ``capturable=True`` accept another device."""
+
+    def extended(supported: Callable[..., list[str]]) -> Callable[..., list[str]]:
+        return lambda *args, **kwargs: [*supported(*args, **kwargs), device_type]
+
+    modules = [sys.modules[name] for name in list(sys.modules) if name.startswith("torch.optim.")]
+    with contextlib.ExitStack() as stack:
+        for name in "_get_fused_kernels_supported_devices", "_get_capturable_supported_devices":
+            for module in modules:
+                if name in vars(module):
+                    stack.enter_context(replaced(module, name, extended(vars(module)[name])))
+        yield
 
 
 def in_rpc_group() -> bool:

@@ -19,7 +19,37 @@ PACKAGE = Path(rlfleet.__file__).parent
 
 def test_torch_has_the_operations_that_the_guard_knows_by_name():
     names = *_torch_private.COPIES, *_torch_private.INDEXING, f"{_torch_private.ON_LISTS}_add"
+    names += (_torch_private.TO_COPY,)
     assert [name for name in names if not hasattr(torch.ops.aten, name)] == []
+
+
+@pytest.mark.parametrize(("name", "argument"), _torch_private.READ_ON_HOST.items())
+def test_each_argument_that_cuda_reads_on_the_host_is_a_tensor_in_some_overload(name, argument):
+    packet = getattr(torch.ops.aten, name)
+    overloads = [_torch_private.parameters_of(getattr(packet, o)) for o in packet.overloads()]
+    assert (argument, "Tensor") in {(p.name, str(p.type)) for each in overloads for p in each}
+
+
+def test_no_mode_sees_an_operation_without_modes():
+    class Refuse(_torch_private.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            pytest.fail(f"The mode saw {func}.")
+
+    with torch.device("meta"), Refuse(), _torch_private.without_modes():
+        assert torch.ones(2).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("option", ["fused", "capturable"])
+def test_optimisers_accept_another_device_only_inside_the_block(option):
+    def step():
+        weight = torch.ones(2, device="meta", requires_grad=True)
+        weight.grad = torch.ones_like(weight)
+        torch.optim.Adam([weight], **{option: True}).step()
+
+    with _torch_private.optimisers_accepting("meta"):
+        step()
+    with pytest.raises((RuntimeError, AssertionError), match="supported devices"):
+        step()
 
 
 def test_an_operation_names_its_parameters_and_the_one_that_it_writes():

@@ -9,6 +9,7 @@ _HOMES = {
     "MisplacedTensor": "devices",
     "RanTooSlowly": "learning",
     "assert_learns": "learning",
+    "count_waits": "simulated_cuda",
     "device_guard": "devices",
     "exercise": "exercises",
     "expect": "exercises",
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from rlfleet.testing.learning import LearnedTooLittle as LearnedTooLittle
     from rlfleet.testing.learning import RanTooSlowly as RanTooSlowly
     from rlfleet.testing.learning import assert_learns as assert_learns
+    from rlfleet.testing.simulated_cuda import count_waits as count_waits
 
 
 def __getattr__(name: str) -> Any:

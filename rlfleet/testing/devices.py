@@ -1,10 +1,12 @@
 """A stand-in for a GPU, so that a machine without one can catch a misplaced tensor.
 
 Tensors on torch's ``meta`` device have shapes but no values. The guard attaches CPU memory to
-each one, checks every operation against CUDA's rules, and then runs it on that memory.
+each one, checks every operation against CUDA's rules, and then runs it on that memory. During a
+capture, it records the operation too.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,10 +15,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from rlfleet import nested
-from rlfleet._torch_private import COPIES, INDEXING, ON_LISTS, DispatchMode, parameters_of
+from rlfleet._torch_private import COPIES, INDEXING, ON_LISTS, TO_COPY, DispatchMode, parameters_of
+from rlfleet.testing.recording import draws_random_numbers
+from rlfleet.testing.simulated_cuda import simulated_cuda, state
+from rlfleet.testing.stand_in import CPU, is_pinned, mark_pinned, on_device, on_host, run_on_cpu
+from rlfleet.testing.waits import copies_pageable_memory, waits_for_device
 from rlfleet.training.hardware import STAND_IN, guarded
 
-CPU = torch.device("cpu")
+_BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
 
 
@@ -36,26 +42,43 @@ def device_guard() -> Iterator[torch.device]:
     Mixing its tensors with the CPU's raises ``MisplacedTensor``, a ``RuntimeError``, and
     ``.numpy()`` raises ``TypeError``. Copies, CPU scalars and CPU indices pass, as on CUDA.
 
-    It only checks where tensors are: the numbers are computed by the CPU's kernels. The
-    device is named ``meta``, and works only inside the block and in the thread that entered it.
-    Make a ``torch.optim`` optimiser after moving its network, and without ``fused=True``. Call
+    Inside the block, ``torch.cuda``'s graphs, streams, events and generator state belong to this
+    device, and CPU tensors can be pinned. ``torch.cuda.graph`` records operations, and fails at
+    a wait or a copy of pageable memory, as CUDA does. A replay runs none of the Python. See also
+    :func:`count_waits`.
+
+    The numbers are computed at once by the CPU's kernels, with the CPU's random generator. So the
+    guard cannot show speed, a race between streams, ``autocast``, or graphs that overwrite each
+    other in a shared pool. The device is named ``meta``, and works only inside the block and in
+    the thread that entered it. Make a ``torch.optim`` optimiser after moving its network. Call
     ``.cpu()`` before ``print`` or ``torch.testing.assert_close``, which skip meta values.
     """
     token = guarded.set(True)
     try:
-        with _Calls(), _Operations():
+        with simulated_cuda(), _Calls(), _Operations():
             yield STAND_IN
     finally:
         guarded.reset(token)
 
 
 class _Calls(TorchFunctionMode):
-    """Handles the calls in which torch drops a meta tensor's values before any operation runs."""
+    """Handles the calls that torch answers, or strips of values, before any operation runs."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func == Tensor.is_meta.__get__:  # type: ignore[attr-defined]
             return False
+        if func is Tensor.data_ptr and on_device(args[0]):
+            offset = args[0].storage_offset() * args[0].element_size()
+            return args[0].untyped_storage().data_ptr() + offset
+        if func is Tensor.is_pinned:
+            return is_pinned(args[0])
+        if func is Tensor.pin_memory:
+            return _pinned(args[0])
+        if kwargs.get("pin_memory"):
+            return _pinned(func(*args, **kwargs | {"pin_memory": False}))
+        if func in _BACKWARD:
+            state().start_backward([x for x in nested.leaves(args[0]) if on_device(x)])
         if func in (*_FROM_DATA, Tensor.new_tensor):
             first = args[0] if args else None
             device = kwargs.get("device") or getattr(first, "device", CPU)
@@ -64,12 +87,18 @@ class _Calls(TorchFunctionMode):
             ):
                 made = func(*args, **kwargs | {"device": CPU})
                 return made.detach().to(STAND_IN).requires_grad_(made.requires_grad)
-        if func in (Tensor.__getitem__, Tensor.__setitem__) and _on_device(args[0]):
+        if func in (Tensor.__getitem__, Tensor.__setitem__) and on_device(args[0]):
             index = args[1] if isinstance(args[1], tuple) else (args[1],)
             args = (args[0], tuple(map(_index_on_cpu, index)), *args[2:])
             if len(args) == 3 and not isinstance(args[2], Tensor):
                 args = (*args[:2], torch.tensor(args[2], dtype=args[0].dtype))
         return func(*args, **kwargs)
+
+
+def _pinned(tensor: Tensor) -> Tensor:
+    if on_device(tensor):
+        raise RuntimeError("Only CPU tensors can be pinned, and this one is on the device.")
+    return tensor if is_pinned(tensor) else mark_pinned(tensor.clone())
 
 
 def _index_on_cpu(index: Any) -> Any:
@@ -83,37 +112,59 @@ class _Operations(DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not any(map(_on_device, nested.leaves((args, kwargs)))):
+        if not any(map(on_device, nested.leaves((args, kwargs)))):
             return func(*args, **kwargs)
         with self:  # inference mode does not decompose compound operations itself
             if torch.is_inference_mode_enabled():
                 result = func.decompose(*args, **kwargs)
                 if result is not NotImplemented:
                     return result
-        _check_placement(func, args, kwargs)
-        return _run_on_cpu(func, args, kwargs)
+        names = [parameter.name for parameter in parameters_of(func)]
+        given = dict(zip(names, args, strict=False)) | kwargs
+        _check_placement(func, given)
+        _check_capture(func, given)
+        recording = state().recording
+        if recording is None:
+            return run_on_cpu(func, args, kwargs)
+        args, kwargs = nested.map_leaves(functools.partial(_frozen, func), (args, kwargs))
+        return run_on_cpu(functools.partial(recording.record, func), args, kwargs)
 
 
-def _on_device(value: Any) -> bool:
-    device = value.device if isinstance(value, Tensor) else value
-    return isinstance(device, torch.device) and device.type == STAND_IN.type
+def _frozen(func: Any, value: Any) -> Any:
+    """A graph keeps the value of a CPU scalar, but the address of pinned memory that it copies."""
+    is_copied = func.overloadpacket.__name__ in (*COPIES, TO_COPY)
+    return value.clone() if on_host(value) and not is_copied else value
 
 
-def _check_placement(func: Any, args: Any, kwargs: Any) -> None:
-    name, parameters = func.overloadpacket.__name__, parameters_of(func)
-    given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
+def _check_capture(func: Any, given: dict[str, Any]) -> None:
+    """Count a wait, and refuse what cannot be captured, or cannot follow a failed capture."""
+    device = state()
+    if device.recording and copies_pageable_memory(func, given):
+        raise RuntimeError(
+            "Cannot copy between CPU and CUDA tensors during CUDA graph capture unless the CPU "
+            "tensor is pinned. Please use tensor.pin_memory() or allocate the tensor with "
+            "pin_memory=True."
+        )
+    if waits_for_device(func, given):
+        device.wait(func.overloadpacket.__name__)
+    if draws_random_numbers(func):
+        device.draw()
+
+
+def _check_placement(func: Any, given: dict[str, Any]) -> None:
+    name = func.overloadpacket.__name__
     if given.get("generator") is not None:
         raise MisplacedTensor(f"{name} was given a CPU generator, for numbers on the device.")
     tensors = [(path, x) for path, x in _arguments(given) if isinstance(x, Tensor)]
-    if name in COPIES or not any(_on_device(x) for _, x in tensors):
+    if name in COPIES or not any(on_device(x) for _, x in tensors):
         return
-    written = [p.name for p in parameters if p.alias_info and p.alias_info.is_write]
+    written = [p.name for p in parameters_of(func) if p.alias_info and p.alias_info.is_write]
     for path, tensor in tensors:
         is_index = name in INDEXING and path.startswith("indices")
         # A CPU scalar can be a kernel's argument, but not its output, nor a part of a stack.
         alone = "[" not in path or name.startswith(ON_LISTS)
         is_scalar = tensor.ndim == 0 and alone and path.partition("[")[0] not in written
-        if not (_on_device(tensor) or is_index or is_scalar):
+        if not (on_device(tensor) or is_index or is_scalar):
             places = [f"{p} {list(x.shape)} on {x.device}" for p, x in tensors[:6]]
             raise MisplacedTensor(
                 f"Expected all tensors to be on the same device, but {name} got {path} on the "
@@ -124,43 +175,3 @@ def _check_placement(func: Any, args: Any, kwargs: Any) -> None:
 def _arguments(given: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     for name, value in given.items():
         yield from nested.named_leaves(value, name)
-
-
-def _run_on_cpu(func: Any, args: Any, kwargs: Any) -> Any:
-    originals: dict[int, Tensor] = {}
-    storages: dict[Any, Any] = {}  # from CPU storage to device storage, so that views stay views
-
-    def unwrap(value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return CPU if _on_device(value) else value
-        real = value
-        if _on_device(value):
-            storage: Any = value.untyped_storage()
-            if not hasattr(storage, "values"):
-                raise RuntimeError("This meta tensor has no values: make it inside device_guard.")
-            storages[storage.values] = storage
-            real = _view(storage.values, value)
-        originals[id(real)] = value
-        return real
-
-    def wrap(real: Any) -> Any:
-        original = originals.get(id(real))
-        if not isinstance(real, Tensor) or original is real or kwargs.get("device") == CPU:
-            return real
-        values = real.untyped_storage()
-        storage = storages.setdefault(values, torch.UntypedStorage(values.nbytes(), device="meta"))
-        storage.values = values
-        if original is None:
-            return _view(storage, real)
-        # The operation was in place, and may have changed the shape.
-        return original.set_(storage, real.storage_offset(), real.shape, real.stride())
-
-    real_args, real_kwargs = nested.map_leaves(unwrap, (args, kwargs))
-    return nested.map_leaves(wrap, func(*real_args, **real_kwargs))
-
-
-def _view(storage: Any, like: Tensor) -> Tensor:
-    # In inference mode, a view of an ordinary tensor is still an ordinary one.
-    with torch.inference_mode(like.is_inference()):
-        empty = torch.empty(0, dtype=like.dtype, device=storage.device)
-        return empty.set_(storage, like.storage_offset(), like.shape, like.stride())
