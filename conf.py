@@ -23,6 +23,7 @@ course_parts = {
         "recurrent_policies",
     ],
     "slateq": ["recommending_slates", "nested_observations_on_gpu"],
+    "gpu": ["gpu_utilisation", "environments_on_the_gpu"],
     "trust": [
         "throughput_and_sample_efficiency",
         "learning_tests",
@@ -52,7 +53,7 @@ course_parts = {
 # These keep to about one core, so the build runs several at once, the longest first. The rest get
 # the machine to themselves.
 course_one_core = [
-    *["comparing_runs", "soft_actor_critic"],
+    *["comparing_runs", "soft_actor_critic", "environments_on_the_gpu"],
     *["replay_and_aggregators", "after_rpc", "your_own_algorithm", "agent_and_observers"],
     *["your_own_environment", "recurrent_policies", "recommending_slates", "learning_tests"],
     *["shipping_a_policy", "throughput_and_sample_efficiency", "policy_gradients", "vtrace"],
