@@ -24,9 +24,9 @@ _HOMES = {
     "flatten": "results",
     "gae": "returns",
     "launch": "workers.launch",
-    "load_policy": "algorithms.loading",
+    "load_policy": "algorithms.from_checkpoint",
     "load_results": "results",
-    "restore": "algorithms.loading",
+    "restore": "algorithms.from_checkpoint",
     "vtrace": "returns",
 }
 __all__ = [
@@ -44,8 +44,8 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from rlfleet.algorithms.from_checkpoint import load_policy, restore
     from rlfleet.algorithms.impala import IMPALA
-    from rlfleet.algorithms.loading import load_policy, restore
     from rlfleet.algorithms.ppo import PPO
     from rlfleet.algorithms.sac import SAC
     from rlfleet.algorithms.slateq.algorithm import SlateQ

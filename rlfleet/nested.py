@@ -1,8 +1,14 @@
-"""Functions over nested structures (pytrees) of dicts, tuples, named tuples and lists."""
+"""Functions over arrays and tensors, and over nested structures (pytrees) of them.
+
+A nest is made of dicts, tuples, named tuples and lists. Workers compute with NumPy and the learner
+with torch, so the functions here take either.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,6 +17,9 @@ if TYPE_CHECKING:
     import torch
 
 Nest = Any
+Array = Any  # np.ndarray or torch.Tensor
+
+SCALARS = (str, int, float, bool, type(None))
 
 
 def map_leaves(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
@@ -68,6 +77,46 @@ def library(array: Any) -> Any:
     return torch
 
 
+def cast(x: Array, dtype: Any) -> Array:
+    """Convert an array or a tensor to the NumPy dtype ``dtype``."""
+    if isinstance(x, np.ndarray):
+        return x.astype(dtype, copy=False)
+    return x.to(getattr(library(x), np.dtype(dtype).name))
+
+
+def constants(values: Sequence[Any], like: Array) -> Any:
+    """Make NumPy values of one shape and dtype usable in arithmetic with ``like`` ``[N, ...]``."""
+    if isinstance(like, np.ndarray):
+        return values
+    # Each gets a batch axis, because ONNX's optimiser would take a tiny scalar for zero.
+    return library(like).tensor(np.array(values)[:, None], device=like.device).unbind()
+
+
+def one_hot(x: Array, sizes: Sequence[int]) -> Array:
+    """Convert categories ``[..., K]`` to booleans ``[..., sum(sizes)]``."""
+    xp = library(x)
+    placement = {} if xp is np else {"device": x.device}
+    parts = [x[..., i, None] == xp.arange(size, **placement) for i, size in enumerate(sizes)]
+    return xp.concatenate(parts, axis=-1)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether ``value`` holds only numbers, text, ``None``, lists, tuples and dicts."""
+    # The types must be exact, because a checkpoint cannot hold NumPy's float64 or an enum.
+    if type(value) in (list, tuple, dict):
+        return all(map(is_plain, value.items() if isinstance(value, dict) else value))
+    return type(value) in SCALARS
+
+
+def means(records: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """The mean of each key, over the records that have it."""
+    columns = defaultdict(list)
+    for record in records:
+        for key, value in record.items():
+            columns[key].append(value)
+    return {key: fmean(values) for key, values in columns.items()}
+
+
 def to_device(nest: Nest, device: torch.device | str) -> Nest:
     """Turn every array, at any depth, into a tensor on ``device``. Other leaves pass through.
 
@@ -75,12 +124,21 @@ def to_device(nest: Nest, device: torch.device | str) -> Nest:
     """
     import torch
 
+    # CUDA stages pageable memory before the call returns, so there is no need to wait for the copy.
+    asynchronous = str(device).startswith(("cuda", "meta"))
+
     def move(leaf: Any) -> Any:
-        if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biuf":
+        is_array = isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biuf"
+        if is_array:
             # torch refuses negative strides, and warns of arrays that it cannot write to.
-            leaf = torch.from_numpy(np.require(np.asarray(leaf), requirements=["C", "W"]))
-        if not isinstance(leaf, torch.Tensor):
+            if not leaf.flags.carray:
+                leaf = np.array(leaf, order="C")
+            leaf = torch.from_numpy(np.asarray(leaf))
+        elif hasattr(leaf, "rebuilt"):  # stacked frames travel without their repeats
+            return leaf.rebuilt(move)
+        elif not isinstance(leaf, torch.Tensor):
             return leaf
-        return leaf.to(device, torch.float32 if leaf.dtype == torch.float64 else leaf.dtype)
+        dtype = torch.float32 if leaf.dtype == torch.float64 else leaf.dtype
+        return leaf.to(device, dtype, non_blocking=asynchronous and is_array)
 
     return map_leaves(move, nest)

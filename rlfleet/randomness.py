@@ -2,9 +2,22 @@
 
 import random
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
+
+
+class Generator(NamedTuple):
+    get_state: Callable[[], Any]
+    set_state: Callable[[Any], Any]
+    seed: Callable[[int], Any]
+
+
+_WITHOUT_TORCH = [
+    Generator(random.getstate, random.setstate, random.seed),
+    Generator(np.random.get_state, np.random.set_state, np.random.seed),
+]
 
 
 class PrivateRandomness:
@@ -15,42 +28,36 @@ class PrivateRandomness:
     """
 
     def __init__(self, seed: Any) -> None:
-        self.seed, self.states = seed, list[Any]()
+        self.number = _as_number(seed)
+        self.states: list[Any] = []
 
     def __enter__(self) -> None:
-        self.outside = _get_states()
-        if len(self.states) < len(self.outside):  # the first use, or torch was imported since
-            seed_global_generators(self.seed)
-        _set_states(self.states)
+        self.generators = global_generators()
+        self.outside = [generator.get_state() for generator in self.generators]
+        for generator, state in zip(self.generators, self.states, strict=False):
+            generator.set_state(state)
+        # This is the first use, or torch or a GPU has come into use since the last.
+        for generator in self.generators[len(self.states) :]:
+            generator.seed(self.number)
 
     def __exit__(self, *exception: object) -> None:
-        self.states = _get_states()
-        _set_states(self.outside)
+        self.states = [generator.get_state() for generator in self.generators]
+        for generator, state in zip(self.generators, self.outside, strict=True):
+            generator.set_state(state)
+
+
+def global_generators() -> list[Generator]:
+    """Those of Python and NumPy, then torch's for the CPU and each GPU, once they are in use."""
+    torch = sys.modules.get("torch")  # most workers never import it
+    of_torch = [torch.default_generator, *torch.cuda.default_generators] if torch else []
+    return _WITHOUT_TORCH + [Generator(g.get_state, g.set_state, g.manual_seed) for g in of_torch]
 
 
 def seed_global_generators(seed: Any) -> None:
-    number = int(np.random.default_rng(seed).integers(2**32))
-    random.seed(number)
-    np.random.seed(number)
-    if torch := sys.modules.get("torch"):  # most workers never import it
-        torch.default_generator.manual_seed(number)
+    number = _as_number(seed)
+    for generator in global_generators():
+        generator.seed(number)
 
 
-def _generators() -> list[tuple[Any, Any]]:
-    """The functions that get and set the state of each generator."""
-    found: list[Any] = [
-        (random.getstate, random.setstate),
-        (np.random.get_state, np.random.set_state),
-    ]
-    if torch := sys.modules.get("torch"):
-        found.append((torch.get_rng_state, torch.set_rng_state))
-    return found
-
-
-def _get_states() -> list[Any]:
-    return [get_state() for get_state, _ in _generators()]
-
-
-def _set_states(states: list[Any]) -> None:
-    for (_, set_state), state in zip(_generators(), states, strict=False):
-        set_state(state)
+def _as_number(seed: Any) -> int:
+    return int(np.random.default_rng(seed).integers(2**32))

@@ -115,7 +115,7 @@ def _sum_backwards(terms: Tensor, carry: Tensor) -> Tensor:
 
 def _checked(**arrays: Tensor) -> list[Tensor]:
     # Broadcasting would turn a stray [T, B, 1] into wrong numbers with no error.
-    tensors = [torch.as_tensor(array) for array in arrays.values()]
+    tensors = [x if isinstance(x, Tensor) else torch.as_tensor(x) for x in arrays.values()]
     shape = tensors[0].shape
     if len(shape) != 2 or shape[0] == 0 or any(tensor.shape != shape for tensor in tensors):
         found = ", ".join(f"{n} {list(t.shape)}" for n, t in zip(arrays, tensors, strict=True))

@@ -15,6 +15,7 @@ import rlfleet
 from rlfleet.errors import BadInput
 from rlfleet.experience.steps import rows
 from rlfleet.training.learner import Learner
+from rlfleet.training.optimizer_set import OptimizerSet
 from rlfleet.training.team import Team
 
 KEYS = {"iteration", "env_steps", "trained_steps", "episodes", "return_mean", "wall_s"}
@@ -101,12 +102,12 @@ def test_the_learner_steps_as_torchs_adam_does():
     theirs.load_state_dict(ours.state_dict())
     rates = {"weight": 0.1, "bias": 0.01}
     adam = {name: {"lr": lr, "betas": (0.7, 0.999)} for name, lr in rates.items()}
-    learner = Learner(ours, torch.device("cpu"), str, adam)
+    learner = Learner(ours, torch.device("cpu"), OptimizerSet(ours, str, adam), Team())
     learner.max_grad_norm = 0.5
     groups = [{"params": p, "lr": rates[name]} for name, p in theirs.named_parameters()]
     optimizer = torch.optim.Adam(groups, betas=(0.7, 0.999), eps=1e-5)
     for x in torch.linspace(-2, 2, 60).view(5, 4, 3):
-        learner.step({"total": ours(x).square().mean()}, Team())
+        learner.update({"total": ours(x).square().mean()})
         optimizer.zero_grad()
         theirs(x).square().mean().backward()
         nn.utils.clip_grad_norm_(theirs.parameters(), 0.5)

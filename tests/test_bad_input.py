@@ -8,19 +8,19 @@ from toys import AnySpaces, Counter, start
 
 import rlfleet
 from rlfleet.errors import BadInput
-from rlfleet.training.fleet import Fleet
+from rlfleet.training.operations.processes import RunProcesses
 
 
 @pytest.fixture(autouse=True)
 def no_worker_may_start(monkeypatch):
     """Only the environment's trial, in a process of its own, may come before a refusal."""
-    share = Fleet.share
+    share = RunProcesses.share
 
     def only_inline(fleet, role, factory, total):
         assert not total, "A worker started."
         return share(fleet, role, factory, total)
 
-    monkeypatch.setattr(Fleet, "share", only_inline)
+    monkeypatch.setattr(RunProcesses, "share", only_inline)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from toys import ALGORITHMS, STORED_RUNS, Counter, same_weights, start
 import rlfleet
 from rlfleet import nested
 from rlfleet.errors import BadInput
-from rlfleet.training import checkpoint
+from rlfleet.training.operations import checkpoint_file
 
 STORED = Path(__file__).parent / "checkpoints"
 every_algorithm = pytest.mark.parametrize("name", ALGORITHMS)
@@ -104,7 +104,7 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(saved, monkeypatch):
 def test_a_kill_during_a_write_leaves_the_last_good_checkpoint(saved):
     before = saved.read_bytes()
     code = (
-        "import os, sys; from rlfleet.training.checkpoint import write_atomically;"
+        "import os, sys; from rlfleet.training.operations.atomic_files import write_atomically;"
         "os.fsync = lambda _: os.kill(os.getpid(), 9); write_atomically(sys.argv[1], b'half')"
     )
     assert subprocess.run([sys.executable, "-c", code, saved]).returncode == -9
@@ -179,7 +179,7 @@ def test_stored_checkpoints_of_every_format_open_whole(name, version):
     else:
         assert actions == expected["actions"]
     with rlfleet.restore(path, workers=0) as algo:
-        stored = checkpoint.read(path)
+        stored = checkpoint_file.read(path)
         for part in ("weights", "optimizer", "normalizer", "counters"):
             assert_same(stored[part], algo.state_dict()[part])
         assert algo.training_iteration()["iteration"] == expected["iteration"] + 1
@@ -200,7 +200,10 @@ def test_a_restored_run_has_its_replay_buffer(name, settings, tmp_path):
         expected = algo.replay.state_dict()
     with rlfleet.restore(tmp_path) as restored:
         assert len(nested.leaves(expected)) > 5
-        assert_same(expected, restored.replay.state_dict())
+        found = restored.replay.state_dict()
+        if "parts" in expected:  # a ring that has wrapped around is cut at another row
+            expected, found = (nested.concatenate(state["parts"]) for state in (expected, found))
+        assert_same(expected, found)
         restored.training_iteration()
 
 

@@ -14,8 +14,8 @@ from toys import ALGORITHMS, STORED_RUNS
 
 from rlfleet.cli import main
 from rlfleet.errors import BadInput
-from rlfleet.training import checkpoint
-from rlfleet.training.config_file import read_settings
+from rlfleet.training.operations import checkpoint_file
+from rlfleet.training.operations.settings_toml import read_settings
 
 pytestmark = pytest.mark.slow
 QUICK = "train ppo CartPole-v1 --workers 0 --seed 0 --max-steps 2000"
@@ -190,7 +190,7 @@ def test_a_stopped_run_resumes_with_no_iteration_repeated_or_lost(cli, number):
         finally:
             run.send_signal(number)
         _, err = run.communicate()
-    saved = checkpoint.read("a")["counters"]
+    saved = checkpoint_file.read("a")["counters"]
     if number == signal.SIGKILL:
         with open("a/metrics.jsonl", "a") as file:
             before = metrics("a")[: saved["iteration"]]

@@ -22,8 +22,8 @@ import rlfleet
 from rlfleet import nested
 from rlfleet.errors import BadInput
 from rlfleet.testing import MisplacedTensor, device_guard
-from rlfleet.training.fleet import Fleet
 from rlfleet.training.hardware import resolve_device
+from rlfleet.training.operations.processes import RunProcesses
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no CUDA device")
 needs_mps = pytest.mark.skipif(
@@ -275,6 +275,13 @@ def small(name, env, **settings):
     return getattr(rlfleet, name)(env, **common | SMALL[name] | settings)
 
 
+@pytest.fixture
+def noise_from_the_cpu(monkeypatch):
+    """SAC draws its noise on the learner's device, and each device gives other numbers."""
+    randn = torch.randn
+    monkeypatch.setattr(torch, "randn", lambda shape, device: randn(shape).to(device))
+
+
 def assert_same_losses(found, expected, kind):
     # The guard rounds as float32 does, over several updates. A GPU convolves in TF32, which has
     # 10 bits of mantissa.
@@ -285,7 +292,7 @@ def assert_same_losses(found, expected, kind):
 
 @any_device
 @pytest.mark.parametrize("run", RUNS)
-def test_an_iteration_on_the_device_has_the_losses_of_the_cpu(kind, run):
+def test_an_iteration_on_the_device_has_the_losses_of_the_cpu(kind, run, noise_from_the_cpu):
     name, env, settings = RUNS[run]
     with second_device(kind) as device, small(name, env, device=device, **settings) as algo:
         before = algo.snapshot().weights
@@ -300,7 +307,9 @@ def test_an_iteration_on_the_device_has_the_losses_of_the_cpu(kind, run):
 
 @any_device
 @EACH
-def test_a_checkpoint_moves_between_the_device_and_the_cpu(kind, name, env, tmp_path):
+def test_a_checkpoint_moves_between_the_device_and_the_cpu(
+    kind, name, env, tmp_path, noise_from_the_cpu
+):
     path = tmp_path / "run.pt"
     with second_device(kind) as device, small(name, env, device=device) as algo:
         algo.training_iteration()
@@ -418,6 +427,8 @@ def test_a_missing_device_is_refused_before_any_worker_starts(
     machine, monkeypatch, name, cuda, device, message
 ):
     machine(cuda)
-    monkeypatch.setattr(Fleet, "__init__", lambda *_: pytest.fail("the workers were started"))
+    monkeypatch.setattr(
+        RunProcesses, "__init__", lambda *_: pytest.fail("the workers were started")
+    )
     with pytest.raises(BadInput, match=message):
         small(name, INTEREST, workers=2, device=device)

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from rlfleet.errors import BadInput
 from rlfleet.plots import learning_curve
-from rlfleet.training.progress import Progress
+from rlfleet.training.operations.progress import Progress
 
 
 def history(*returns):

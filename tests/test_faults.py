@@ -3,6 +3,7 @@ import os
 import signal
 import time
 
+import gymnasium
 import numpy as np
 import psutil
 import pytest
@@ -10,8 +11,9 @@ import torch
 from toys import ALGORITHMS, Faulty, same_weights, start
 
 import rlfleet
+from rlfleet import nested
 from rlfleet.errors import NotFinite, WorkerError
-from rlfleet.workers import remote
+from rlfleet.workers import health
 from rlfleet.workers.backends import open_backend
 from rlfleet.workers.pool import Pool
 
@@ -106,21 +108,21 @@ def test_a_worker_that_keeps_failing_after_little_work_is_given_up(fault, restar
 
 @pytest.mark.parametrize("fault", ["raise", "exit"])
 def test_calls_that_return_none_are_no_sign_of_health(fault):
-    pool = fails_after(2 * remote.HEALTHY_RESULTS, fault, result=None)
+    pool = fails_after(2 * health.HEALTHY_RESULTS, fault, result=None)
     with pool, pytest.raises(WorkerError, match="try 2|2 tries"):
-        for _ in range(10 * remote.HEALTHY_RESULTS):
+        for _ in range(10 * health.HEALTHY_RESULTS):
             pool.map("work", [()])
 
 
 @pytest.mark.parametrize("fault", ["raise", "exit"])
 def test_failures_with_many_results_between_them_never_stop_the_run(fault):
-    with fails_after(remote.HEALTHY_RESULTS, fault) as pool:
+    with fails_after(health.HEALTHY_RESULTS, fault) as pool:
         while len(pool.faults) < 6:
             pool.map("work", [()])
 
 
 def test_failures_with_a_long_time_between_them_never_stop_the_run(monkeypatch):
-    monkeypatch.setattr(remote, "HEALTHY_S", 0)
+    monkeypatch.setattr(health, "HEALTHY_S", 0)
     with fails_after(1, "raise") as pool:
         while len(pool.faults) < 3:
             pool.map("work", [()])
@@ -215,3 +217,70 @@ def test_a_nan_loss_is_named_and_leaves_the_weights_alone(name):
         with pytest.raises(NotFinite, match="loss is NaN"):
             algo.training_iteration()
         assert same_weights(algo, untouched)
+
+
+class Hiccups(gymnasium.Wrapper):
+    def __init__(self):
+        super().__init__(gymnasium.make("CartPole-v1"))
+
+    def step(self, action):
+        if self.np_random.random() < 1 / 1000:
+            raise RuntimeError("a hiccup")
+        return super().step(action)
+
+
+def test_a_simulator_that_fails_at_random_trains_on_while_most_fragments_succeed():
+    with rlfleet.PPO(Hiccups, workers=1, batch_size=128, epochs=1, seed=0) as algo:
+        algo.train(max_steps=10_000, progress=False)
+    assert len(algo.faults) > algo.config.max_restarts + 1
+
+
+def faults_until_given_up(outcomes):
+    """Each letter is a call that gives progress, gives a mere result, or fails."""
+    record, count = health.Health(), 0
+    for letter in outcomes:
+        if letter != "x":
+            record.add_result(shows_progress=letter == "p")
+            continue
+        count += 1
+        if record.add_fault(max_restarts=3, died=False):
+            return count
+    return None
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "expected"),
+    [
+        ("pppx" * 200, None),  # a leak, which a new process cures
+        (("rrrrrx" * 2 + "rrrrpx") * 100, None),  # long episodes
+        ("rrrrrx" * 100, 4),  # no episode ever ends
+        ("px" * 100, 4),  # half of the work is lost
+        ("p" * 500 + "x" * 100, 4),  # it breaks for good
+        ("pppppx" * 100 + "x" * 100, 100 + 3 + health.MOST_EXTRA_TRIES),
+    ],
+    ids=range(6),
+)
+def test_a_worker_is_replaced_only_while_it_mostly_works_and_finishes_episodes(outcomes, expected):
+    assert faults_until_given_up(outcomes) == expected
+
+
+def test_faults_in_a_tenth_of_all_calls_do_not_end_a_long_run():
+    outcomes = np.random.default_rng(0).choice(list("prx"), 200_000, p=[0.2, 0.7, 0.1])
+    assert faults_until_given_up(outcomes) is None
+
+
+def test_a_run_leaves_no_nan_in_a_checkpoint_when_one_update_among_many_is_not_finite(tmp_path):
+    class Unlucky(rlfleet.PPO):
+        def loss(self, samples):
+            losses = super().loss(samples)
+            return losses | {
+                "total": losses["total"] * (np.inf if self.learner.version == 7 else 1)
+            }
+
+    algo = Unlucky("CartPole-v1", workers=0, seed=0)
+    with algo, pytest.raises(NotFinite, match="at update 8"):
+        algo.train(max_steps=5000, out=tmp_path, progress=False)
+    saved = torch.load(tmp_path / "checkpoint.pt")
+    moments = saved["optimizer"]["moments"].values()
+    assert saved["optimizer"]["updates"] == 7 and {m["step"].item() for m in moments} == {7}
+    assert all(x.isfinite().all() for x in nested.leaves([saved["weights"], list(moments)]))

@@ -120,7 +120,8 @@ def test_corrections_agree_on_fresh_data_and_differ_on_stale():
             batch = algo.to_device(algo.next_batch()[1])
             stale = batch._replace(log_probs=batch.log_probs + 0.6 * batch.actions)
             losses[correction] = [
-                {name: loss.item() for name, loss in algo.loss(b).items()} for b in (batch, stale)
+                {name: loss.item() for name, loss in algo.loss(b).items() if "/" not in name}
+                for b in (batch, stale)
             ]
     (fresh, vtrace), (fresh_one_step, one_step), (fresh_none, none) = losses.values()
     # Each return sums a fragment's 64 steps, and each step's ratio of 1 is itself rounded.

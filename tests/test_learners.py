@@ -19,7 +19,8 @@ from toys import Counter, Faulty, start
 import rlfleet
 from rlfleet.algorithms.ppo import PPOConfig
 from rlfleet.errors import BadInput, WorkerError
-from rlfleet.training.data_parallel import Learners, device_of
+from rlfleet.training.operations.learners.collectives import Collectives
+from rlfleet.training.operations.learners.launching import device_of
 from rlfleet.training.team import Team
 
 pytestmark = pytest.mark.slow
@@ -269,10 +270,10 @@ def test_nccl_listens_on_the_interface_that_the_user_chose(chosen, expected, mon
     monkeypatch.delenv("NCCL_SOCKET_IFNAME", raising=False)
     if chosen:
         monkeypatch.setenv("NCCL_SOCKET_IFNAME", chosen)
-    team = Learners(0, 2, timeout=1)
+    team = Collectives(0, 2, timeout=1)
     team.interface, team.store = "lo", torch.distributed.HashStore()
     with pytest.raises(LookupError, match=f"^{expected}$"):
-        team._all_reduce(SimpleNamespace(is_cuda=True))
+        team.all_reduce(SimpleNamespace(is_cuda=True))
 
 
 def test_shares_cover_the_whole_once():

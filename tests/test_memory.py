@@ -16,8 +16,7 @@ import rlfleet
 from rlfleet import nested
 from rlfleet.cli import main
 from rlfleet.errors import BadInput
-from rlfleet.experience.minibatches import flat_extras
-from rlfleet.experience.steps import rows
+from rlfleet.experience.steps import flat_extras, rows
 from rlfleet.testing import device_guard
 
 SMALL = {"workers": 0, "seed": 0, "envs_per_worker": 4, "batch_size": 64, "hidden": (8,)}

@@ -11,7 +11,8 @@ from toys import AnySpaces, start
 
 import rlfleet
 from rlfleet.errors import BadInput
-from rlfleet.training import hardware, memory_check
+from rlfleet.training import hardware
+from rlfleet.training.operations import memory_check
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="these limits are Linux's")
 
@@ -74,7 +75,7 @@ class ManyActions(AnySpaces):
     [({"action_mask": True}, "52.4"), ({"memory": "lstm", "memory_size": 512}, "43.0")],
 )
 def test_masks_and_recurrent_states_count_towards_a_steps_size(settings, gigabytes, monkeypatch):
-    monkeypatch.setattr(memory_check, "memory_limits", lambda: [(3e9, "the test allows")])
+    monkeypatch.setattr(memory_check, "memory_limits", lambda held: [(3e9, "the test allows")])
     replay = {"workers": 0, "replay_proportion": 1, "replay_capacity": 20_000}
     rlfleet.IMPALA(ManyActions, **replay).close()  # the observations alone take 0.4 GB
     with pytest.raises(BadInput, match=f"replay_capacity needs {gigabytes} GB"):
@@ -82,7 +83,7 @@ def test_masks_and_recurrent_states_count_towards_a_steps_size(settings, gigabyt
 
 
 def test_ppos_real_batch_counts_when_it_is_larger_than_batch_size(monkeypatch):
-    monkeypatch.setattr(memory_check, "memory_limits", lambda: [(1e9, "the test allows")])
+    monkeypatch.setattr(memory_check, "memory_limits", lambda held: [(1e9, "the test allows")])
     with pytest.raises(BadInput, match="batch_size, with envs_per_worker, needs"):
         start("PPO", envs_per_worker=10_000, memory="gru", sequence_length=512)
 

@@ -21,7 +21,7 @@ from toys import Counter, Faulty, start
 
 import rlfleet
 from rlfleet.errors import BadInput, NotFinite
-from rlfleet.training import checkpoint
+from rlfleet.training.operations import checkpoint_file
 
 # ruff: noqa: F811
 
@@ -52,7 +52,7 @@ def iterations(folder):
 
 
 def saved_iteration(folder):
-    return checkpoint.read(folder)["counters"]["iteration"]
+    return checkpoint_file.read(folder)["counters"]["iteration"]
 
 
 def test_python_writes_the_commands_folder_and_either_carries_it_on(cli):
@@ -101,7 +101,7 @@ def test_a_subclass_and_an_optimiser_work_from_the_command_line(cli):
     assert cli(f"{line} --out a")[0] == 0
     assert cli("resume a --max-steps 100 --bonus 3")[0] == 0
     assert [result["losses"]["bonus"] for result in metrics("a")] == [2, 3]
-    assert checkpoint.read("a")["optimizer"]["class"] == "RMSprop"
+    assert checkpoint_file.read("a")["optimizer"]["class"] == "RMSprop"
     assert cli("evaluate a --episodes 1")[0] == 0
 
 
@@ -134,10 +134,10 @@ def test_a_run_folder_that_moves_alone_keeps_its_file(cli):
 def test_a_resumed_run_is_judged_by_its_own_returns_and_the_old_best_is_kept(cli):
     line = "train ppo CartPole-v1 --workers 0 --stop-return 5 --max-steps 2000 --out a"
     assert cli(f"{line} --env-kwargs max_episode_steps=5")[0] == 0
-    steps = checkpoint.read("a/best.pt")["counters"]["env_steps"]
+    steps = checkpoint_file.read("a/best.pt")["counters"]["env_steps"]
     assert cli("resume a --env-kwargs max_episode_steps=2")[0] == 1
-    assert checkpoint.read("a/best.pt")["best"]["score"] == 2
-    assert checkpoint.read(f"a/best_at_{steps}.pt")["best"]["score"] == 5
+    assert checkpoint_file.read("a/best.pt")["best"]["score"] == 2
+    assert checkpoint_file.read(f"a/best_at_{steps}.pt")["best"]["score"] == 5
 
 
 def test_returns_from_before_a_restore_never_stop_a_run(tmp_path):
@@ -253,7 +253,7 @@ def test_a_full_disk_gets_one_line_that_names_the_file(tmp_path):
     )
     assert run.returncode == 1 and run.stderr.count("\n") == 1
     assert f"Cannot write {tmp_path}/" in run.stderr
-    assert checkpoint.read(tmp_path)["algorithm"] == "PPO"
+    assert checkpoint_file.read(tmp_path)["algorithm"] == "PPO"
 
 
 def test_the_settings_file_repeats_values_that_toml_has_no_type_for(cli):
@@ -263,7 +263,7 @@ def test_the_settings_file_repeats_values_that_toml_has_no_type_for(cli):
     with rlfleet.PPO("e.py:make", env_kwargs=kwargs, **settings) as algo:
         algo.train(max_steps=1, out="a")
     assert cli("train --config a/config.toml --out b")[0] == 0
-    assert checkpoint.read("b")["settings"] == algo.config.values()
+    assert checkpoint_file.read("b")["settings"] == algo.config.values()
 
 
 @pytest.mark.parametrize(

@@ -228,7 +228,7 @@ def test_replay_keeps_the_newest_sequences_whole_in_fixed_memory():
         batch = replay.sample(200, rng)
         assert set(batch.rewards[0] // 100) == set(kept)
         np.testing.assert_array_equal(batch.obs["deep"][0][1:], batch.rewards + 1)
-        assert replay.stored.rewards.shape == (3, 5)
+        assert replay.stored["rewards"].shape == (5, 3)
 
 
 def test_a_seed_repeats_exactly_without_workers():

@@ -13,7 +13,7 @@ from rlfleet import nested
 from rlfleet.envs.spaces import describe, image_shape, rebuild
 from rlfleet.experience.steps import rows
 from rlfleet.models.distributions import distribution_for
-from rlfleet.models.networks import ImageEncoder
+from rlfleet.models.image_encoders import ImageEncoder
 
 LIMIT = rounding(operations=1024)  # the widest layer sums about this many terms
 SIMPLE = [

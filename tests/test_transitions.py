@@ -9,7 +9,7 @@ import torch
 from rlfleet import nested
 from rlfleet.experience.steps import Steps
 from rlfleet.experience.transitions import TransitionBuffer
-from rlfleet.training import checkpoint
+from rlfleet.training.operations import checkpoint_file
 
 GAMMA = 0.5
 
@@ -70,9 +70,11 @@ def test_every_transition_is_one_that_happened(capacity, n_step):
 @pytest.mark.parametrize(("before", "after"), [(50, 50), (50, 1000), (1000, 1000), (1000, 20)])
 def test_a_saved_buffer_keeps_its_newest_steps_at_any_capacity(before, after, tmp_path):
     buffer, _ = filled(before)
-    checkpoint.write(tmp_path / "buffer.pt", {"replay": buffer.state_dict()})
+    checkpoint_file.write(tmp_path / "buffer.pt", {"replay": buffer.state_dict()})
     restored = TransitionBuffer(after)
-    restored.load_state_dict(checkpoint.with_arrays(torch.load(tmp_path / "buffer.pt"))["replay"])
+    restored.load_state_dict(
+        checkpoint_file.with_arrays(torch.load(tmp_path / "buffer.pt"))["replay"]
+    )
     rows = [nested.concatenate(each.state_dict()["parts"]) for each in (buffer, restored)]
     assert len(restored) == min(len(buffer), after)
     for old, new in zip(*map(nested.leaves, rows), strict=True):
@@ -85,7 +87,7 @@ def test_saving_neither_copies_the_buffer_nor_writes_its_empty_part(tmp_path):
     buffer.add(fragment(np.random.default_rng(0), 0, 500, 1000))
     size = sum(x[: len(buffer)].nbytes for x in nested.leaves(buffer.stored))
     tracemalloc.start()
-    checkpoint.write(tmp_path / "buffer.pt", {"replay": buffer.state_dict()})
+    checkpoint_file.write(tmp_path / "buffer.pt", {"replay": buffer.state_dict()})
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < size / 4 and size < (tmp_path / "buffer.pt").stat().st_size < 1.1 * size

@@ -1,5 +1,6 @@
 """A change made through an object that we hand out either takes effect or raises."""
 
+import copy
 import io
 import json
 
@@ -223,3 +224,31 @@ def test_a_run_takes_no_step_that_it_does_not_use(name):
         taken.clear()
         for steps in 5000, 7000:
             assert algo.train(max_steps=steps)[-1]["env_steps"] == len(taken)
+
+
+@pytest.mark.parametrize("part", ["network", "actor"])
+@pytest.mark.parametrize(
+    ("name", "settings"), [("PPO", {}), ("PPO", {"fixed_lag": 2}), ("IMPALA", {})]
+)
+def test_after_load_state_dict_returns_describe_only_the_new_policy(name, settings, part):
+    with start(name, **settings) as algo:
+        algo.train(stop_return=25, progress=False)
+        algo.config.lr = 0
+        module = algo.network if part == "network" else algo.network.model.actor
+        weights = copy.deepcopy(module.state_dict())
+        bias = [key for key in weights if key.endswith("bias") and "critic" not in key][-1]
+        weights[bias][1] = 50  # always push right, and fall in about 10 steps
+        module.load_state_dict(weights)
+        history = algo.train(
+            stop_return=25, max_steps=algo.metrics.env_steps + 4000, progress=False
+        )
+    means = [result["return_mean"] for result in history if result["return_mean"] is not None]
+    assert len(history) > 1 and means and max(means) < 11
+
+
+def test_nudging_the_weights_at_every_iteration_does_not_delay_the_stop():
+    def shrink(algo, result):
+        next(algo.network.parameters()).data.mul_(0.99)
+
+    with rlfleet.PPO(Counter, workers=0, **SMALL, envs_per_worker=2) as algo:
+        assert algo.train(3, 5000, callbacks=[shrink], progress=False)[-1]["env_steps"] < 500

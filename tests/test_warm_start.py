@@ -8,7 +8,7 @@ import rlfleet
 from rlfleet.cli import main
 from rlfleet.errors import BadInput
 from rlfleet.testing import device_guard
-from rlfleet.training import checkpoint
+from rlfleet.training.operations import checkpoint_file
 
 
 def parent_of(name, path, **settings):
@@ -45,7 +45,7 @@ def test_it_works_from_the_command_line_with_memory_and_on_another_device(tmp_pa
     assert main(f"{line} --out {tmp_path}/a".split()) == 0
     (tmp_path / "old.pt").unlink()
     assert main(f"resume {tmp_path}/a --max-steps 2500".split()) == 0
-    assert checkpoint.read(tmp_path / "a")["settings"]["memory"] == "gru"
+    assert checkpoint_file.read(tmp_path / "a")["settings"]["memory"] == "gru"
     with device_guard() as device, start("PPO", init_from=tmp_path / "a", device=device) as algo:
         assert algo.evaluate(1)["episodes"] == 1
 

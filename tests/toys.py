@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 import rlfleet
-from rlfleet.training.migrations import FORMAT_VERSION
+from rlfleet.training.operations.migrations import FORMAT_VERSION
 
 RECOMMENDER = "rlfleet/InterestEvolution-v0"
 ALGORITHMS = {

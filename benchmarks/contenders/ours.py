@@ -21,7 +21,6 @@ def main() -> None:
     algorithm = getattr(rlfleet, job.get("algorithm", "IMPALA"))
     with algorithm(env, seed=job["seed"], **job.get("options", {})) as algo:
         if job.get("compile"):
-            algo.seen.add_ratios = lambda *_: None  # this diagnostic would split the graph
             algo.loss = torch.compile(algo.loss, dynamic=True, fullgraph=True)
         settings = dataclasses.asdict(algo.config)
         del settings["seed"]

@@ -1,41 +1,41 @@
 """IMPALA, from Espeholt et al. (2018), arXiv 1802.01561.
 
-The class reads from top to bottom: first the paper's algorithm, then where its batches come from,
-and last our own additions, which are clipped passes and settling.
+The class reads from top to bottom: first the paper's algorithm, then our own addition, which is
+settling, and last its set-up. With the setting ``clip``, it trains with the loss in ``appo.py``.
 """
 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from rlfleet import nested
-from rlfleet.algorithms import presets
-from rlfleet.algorithms.actor_critic import (
-    ActorCriticAlgorithm,
-    ActorCriticConfig,
-    clipped_surrogate,
+from rlfleet.algorithms import appo, presets
+from rlfleet.algorithms.policy_gradient import (
+    PolicyGradient,
+    PolicyGradientConfig,
+    as_diagnostics,
+    critic_fit,
     mean_weights,
+    policy_change,
 )
 from rlfleet.errors import BadInput
-from rlfleet.experience.aggregator import Aggregator, AggregatorPool
-from rlfleet.experience.fixed_lag import FixedLag
-from rlfleet.experience.minibatches import columns, flat_extras, single_steps
-from rlfleet.experience.steps import Fragment, Steps, rows
+from rlfleet.experience.minibatches import columns
+from rlfleet.experience.steps import Fragment, Steps, flat_extras, rows
 from rlfleet.returns import vtrace
-from rlfleet.training.algorithm import AGGREGATOR, iteration
-from rlfleet.training.fleet import Fleet
-from rlfleet.training.memory_check import StepsHeld
+from rlfleet.training.algorithm import iteration
+from rlfleet.training.checked_fields import option
+from rlfleet.training.core import AGGREGATOR, PoolStarter, StepsHeld
+from rlfleet.training.learner import Deferred
 from rlfleet.training.metrics import Result
-from rlfleet.training.options import option
-from rlfleet.workers.pool import Stream
+from rlfleet.training.sampler import BatchSize, make_aggregator
 
 
 @dataclass
-class IMPALAConfig(ActorCriticConfig):
+class IMPALAConfig(PolicyGradientConfig):
     """IMPALA's :doc:`settings </reference/settings>`."""
 
     presets = presets.IMPALA
@@ -80,6 +80,12 @@ class IMPALAConfig(ActorCriticConfig):
         0, "Processes that assemble batches. With 0, the learner does it.", least=0
     )
     # The rest are our own additions. The paper makes one update from each batch.
+    clip: float | None = option(
+        None,
+        "Train with APPO's loss, which has this clip range, in place of the IMPALA paper's.",
+        above=0,
+        live=True,
+    )
     epochs: int = option(1, "Passes over each batch.", least=1, live=True)
     minibatches: int = option(1, "Updates in each pass over a batch.", least=1, live=True)
     settle_below: float = option(
@@ -95,12 +101,15 @@ class IMPALAConfig(ActorCriticConfig):
         if self.fixed_lag is not None and self.broadcast_interval != 1:
             raise BadInput("fixed_lag needs a snapshot after each batch: broadcast_interval=1.")
 
-    @property
-    def fragments_per_batch(self) -> int:
-        return math.ceil(self.batch_size / (self.fragment_length * self.envs_per_worker))
+
+class Variant(NamedTuple):
+    """How to learn from a batch. Each function takes the algorithm and a batch."""
+
+    prepare: Callable[[Any, Steps], Steps]
+    loss: Callable[[Any, Steps], dict[str, Tensor]]
 
 
-class IMPALA(ActorCriticAlgorithm):
+class IMPALA(PolicyGradient):
     """Workers sample continuously, and the learner corrects for their policy lag with V-trace.
 
     Args:
@@ -112,39 +121,54 @@ class IMPALA(ActorCriticAlgorithm):
 
     config_class = IMPALAConfig
     config: IMPALAConfig
-    batches_due = 1  # in this iteration, counting the batch that is being fetched
-
-    # The paper's algorithm.
 
     @iteration
     def training_iteration(self) -> Result:
         """Learn from a few batches, and return a :doc:`result </reference/results>`."""
         interval = self.config.broadcast_interval
-        for due in range(self.config.batches_per_iteration, 0, -1):
-            self.batches_due = due
+        for _ in range(self.config.batches_per_iteration):
             fragments, batch = self.next_batch()
             self.record(fragments)
             before = self.learner.version
             for part in self.learn_stage(self.passes(self.to_device(batch))):
-                self.update(self.loss(part))
+                self.update(Deferred(self.loss, part))
             self.metrics.trained_steps += int(batch.valid.sum())
             if self.learner.version // interval > before // interval:
                 self.broadcast()
         result = self.result()
-        self.settle(result["diagnostics"].get("advantage_std", math.inf))
+        self.settle(result["diagnostics"])
         return result
+
+    def next_batch(self) -> tuple[list[Fragment], Steps]:
+        """The next batch, and the fresh fragments in it."""
+        return self.sampler.take_batch()
+
+    def passes(self, batch: Steps) -> Iterator[Steps]:
+        """The parts of a batch to make updates from. By default, that is the whole batch once."""
+        batch = self.variant.prepare(self, batch)
+        for _ in range(self.config.epochs):
+            if self.config.minibatches == 1:
+                yield batch
+            else:
+                order = self.to_device(self.rng.permutation(batch.rewards.shape[1]))
+                yield from columns(batch, order, self.config.minibatches)
 
     def loss(self, batch: Steps) -> dict[str, Tensor]:
         """The losses of one batch. The one named ``total`` is minimised."""
-        if "vtrace" in batch.extras:
-            return self.clipped_loss(batch)
+        return self.variant.loss(self, batch)
+
+    @property
+    def variant(self) -> Variant:
+        """The one place that chooses between the paper's loss and APPO's."""
+        return PAPER if self.config.clip is None else APPO
+
+    def vtrace_loss(self, batch: Steps) -> dict[str, Tensor]:
+        """The paper's loss: a policy gradient and a value loss, both from V-trace."""
         log_probs, entropies, values = self.network_outputs(batch)
         log_ratios = log_probs - batch.log_probs
         targets, advantages = self.vtrace_targets(batch, log_ratios, values)
-        self.seen.add_ratios(log_ratios, batch.valid)
-        return self.mean_losses(
-            batch.valid, advantages * log_probs, values[:-1], targets, entropies
-        )
+        objective = advantages * log_probs
+        return self.mean_losses(batch.valid, objective, values[:-1], targets, entropies, log_ratios)
 
     def network_outputs(self, batch: Steps, bootstrap: bool = True) -> list[Tensor]:
         """Log-probabilities and entropies ``[T, B]``, and values ``[T + bootstrap, B]``."""
@@ -161,7 +185,7 @@ class IMPALA(ActorCriticAlgorithm):
         rhos = 1.0 if config.correction == "none" else log_ratios.exp().clamp(max=config.rho_clip)
         targets, advantages = vtrace(
             log_ratios if config.correction == "vtrace" else torch.zeros_like(log_ratios),
-            batch.rewards / self.reward_scale,
+            batch.rewards / self.variable("reward_scale"),
             values[:-1],
             values[1:],
             batch.terminated,
@@ -175,80 +199,58 @@ class IMPALA(ActorCriticAlgorithm):
         return targets, self.normalize_advantages(advantages, batch.valid, rhos)
 
     def mean_losses(
-        self, valid: Tensor, objective: Tensor, values: Tensor, targets: Tensor, entropies: Tensor
+        self,
+        valid: Tensor,
+        objective: Tensor,
+        values: Tensor,
+        targets: Tensor,
+        entropies: Tensor,
+        log_ratios: Tensor,
     ) -> dict[str, Tensor]:
         """Average each term ``[T, B]`` over the steps that are not filler steps."""
         weights = mean_weights(valid)
-        self.seen.add_fit(values, targets, valid)
-        return self.losses(
+        losses = self.losses(
             policy=-(weights * objective).sum(),
             value=(weights * (values - targets).square()).sum(),
             entropy=(weights * entropies).sum(),
         )
+        terms = policy_change(log_ratios, self.config.clip) | critic_fit(values, targets)
+        return losses | as_diagnostics(terms, weights)
 
-    # Where batches come from: workers, then an aggregator, which mixes in any replay.
+    def settle(self, diagnostics: dict[str, float]) -> None:
+        """Scale the next iteration's learning rate down if the advantages have become tiny.
 
-    def next_batch(self) -> tuple[list[Fragment], Steps]:
-        """The next batch, and the fresh fragments in it."""
-        with self.timers("batch"):
-            if self.config.aggregators:
-                return self.replay.next_batch(self.fresh_fragments, self.fragments_are_ready)
-            fragments = self.fresh_fragments()
-            return fragments, self.replay.batch([fragment.steps for fragment in fragments])
+        Once a task is solved, the advantages are mostly the critic's noise. Advantage normalisation
+        and Adam would scale that noise up to full-sized updates, until the policy collapses.
 
-    def fresh_fragments(self) -> list[Fragment]:
-        """The fresh fragments of one batch."""
-        count = self.own_share(self.config.fragments_per_batch)
-        self.sampler.limit = count * self.batches_left(count)
-        with self.waiting():
-            if isinstance(self.sampler, Stream):
-                return self.sampler.take(count)
-            return self.sampler.take(self.published, count, self.config.fragment_length)
-
-    def batches_left(self, count: int) -> float:
-        """The fewest batches that the run will still use. It always completes an iteration."""
-        length, each = self.config.fragment_length, self.config.batches_per_iteration
-        waiting = self.sampler.peek() if isinstance(self.sampler, Stream) else []
-        filler = sum(length * self.config.envs_per_worker - f.env_steps for f in waiting)
-        later = self.fragments_left(count, length, filler) / count - self.batches_due
-        return self.batches_due + each * max(np.ceil(later / each), 0)
-
-    def fragments_are_ready(self) -> bool:
-        count = self.own_share(self.config.fragments_per_batch)
-        return isinstance(self.sampler, Stream) and self.sampler.ready >= count
+        The normaliser rests too. A good policy visits few states, so its standard deviations would
+        keep shrinking, and each update would move the policy further than the one before.
+        """
+        diagnostics["step_share"] = self.step_share
+        small = self.config.settle_below * self.return_moments.size / self.reward_scale
+        advantage_std = diagnostics.get("advantage_std", math.inf)
+        self.step_share = min(1.0, advantage_std / small) if small else 1.0
 
     def setup(self) -> None:
-        config = self.config
-        self.replay = (
-            AggregatorPool(config.close_timeout)
-            if config.aggregators
-            else self._aggregator()(self.team.rank)
-        )
+        self.replay = make_aggregator(self.config, self.team, self.seed_for(AGGREGATOR))
 
-    def started(self, fleet: Fleet) -> None:
+    def started(self, processes: PoolStarter) -> None:
         config = self.config
-        wrapper = ["in_parcel"] if config.aggregators else []
-        self.sampler: Stream | FixedLag
-        if config.fixed_lag is None:
-            ahead = config.queued_batches * self.own_share(config.fragments_per_batch)
-            call = *wrapper, "sample", config.fragment_length
-            self.sampler = self.stream = Stream(self.workers, *call, ahead=ahead, limit=0)  # type: ignore[arg-type]
-        else:
-            self.sampler = FixedLag(self.workers, config.fixed_lag, *wrapper, "sample_with")
+
+        def size() -> BatchSize:
+            batches = config.batches_per_iteration
+            return BatchSize(config.batch_size, config.fragment_length, per_iteration=batches)
+
+        self.start_sampler(size, config.fixed_lag, config.queued_batches, self.replay)
         if config.aggregators:
-            self.replay.start(fleet.share("aggregator", self._aggregator(), config.aggregators))
-
-    def _aggregator(self) -> Callable[..., Aggregator]:
-        proportion, seed = self.config.replay_proportion, self.seed_for(AGGREGATOR)
-        capacity = self.own_share(self.config.replay_capacity) // self.own_share(
-            self.config.aggregators
-        )
-        return lambda index, generation=0: Aggregator(proportion, max(capacity, 1), (*seed, index))
+            self.replay.start(processes.share("aggregator", self.replay.make, config.aggregators))
+            processes.before_closing(self.replay.stop)
 
     def steps_held(self) -> dict[str, StepsHeld]:
         config = self.config
+        count = math.ceil(config.batch_size / (config.fragment_length * config.envs_per_worker))
         fragment = (config.fragment_length + 1) * config.envs_per_worker
-        fresh = config.fragments_per_batch * fragment
+        fresh = count * fragment
         batch = fresh * (1 + config.replay_proportion)
         queued = config.queued_batches if config.fixed_lag is None else config.fixed_lag
         in_flight = fresh * (1 + queued) + fragment * config.workers
@@ -262,52 +264,6 @@ class IMPALA(ActorCriticAlgorithm):
             "replay_capacity": StepsHeld(replayed / stacked),
         }
 
-    # Our first addition: several passes over each batch, kept in bounds by PPO's clip.
 
-    def passes(self, batch: Steps) -> Iterator[Steps]:
-        """The parts of a batch to make updates from. By default, that is the whole batch once."""
-        if self.config.clip is not None:
-            batch = self.with_fixed_targets(batch)
-            if not self.network.recurrent:  # consecutive steps are correlated, so separate them
-                batch = single_steps(batch)
-        for _ in range(self.config.epochs):
-            if self.config.minibatches == 1:
-                yield batch
-            else:
-                order = self.to_device(self.rng.permutation(batch.rewards.shape[1]))
-                yield from columns(batch, order, self.config.minibatches)
-
-    @torch.no_grad()
-    def with_fixed_targets(self, batch: Steps) -> Steps:
-        """Apply V-trace once, from the workers' policy to the learner's present one.
-
-        The clip is then measured from that present policy. A clip around the workers' older policy
-        would pull each update back towards where the previous one began.
-        """
-        order = self.to_device(np.arange(batch.rewards.shape[1]))
-        pieces = map(self.network_outputs, columns(batch, order, self.config.minibatches))
-        log_probs, _, values = (torch.cat(parts, 1) for parts in zip(*pieces, strict=True))
-        fixed = self.vtrace_targets(batch, log_probs - batch.log_probs, values)
-        return batch._replace(log_probs=log_probs, extras=batch.extras | {"vtrace": fixed})
-
-    def clipped_loss(self, batch: Steps) -> dict[str, Tensor]:
-        targets, advantages = batch.extras["vtrace"]
-        log_probs, entropies, values = self.network_outputs(batch, bootstrap=False)
-        log_ratios = log_probs - batch.log_probs
-        self.seen.add_ratios(log_ratios, batch.valid)
-        objective = clipped_surrogate(log_ratios, advantages, self.config.clip or math.inf)
-        return self.mean_losses(batch.valid, objective, values, targets, entropies)
-
-    # Our second addition: a lower learning rate once the task is solved.
-
-    def settle(self, advantage_std: float) -> None:
-        """Scale the next iteration's learning rate down if the advantages have become tiny.
-
-        Once a task is solved, the advantages are mostly the critic's noise. Advantage normalisation
-        and Adam would scale that noise up to full-sized updates, until the policy collapses.
-        """
-        small = self.config.settle_below * self.return_moments.size / self.reward_scale
-        self.step_share = min(1.0, advantage_std / small) if small else 1.0
-
-    def diagnostics(self) -> dict[str, float]:
-        return super().diagnostics() | {"step_share": self.step_share}
+PAPER = Variant(prepare=lambda algo, batch: batch, loss=lambda algo, batch: algo.vtrace_loss(batch))
+APPO = Variant(appo.prepare, appo.loss)

@@ -1,34 +1,40 @@
 """Proximal policy optimisation (PPO), from Schulman et al. (2017), arXiv 1707.06347."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rlfleet.algorithms import presets
-from rlfleet.algorithms.actor_critic import (
-    ActorCriticAlgorithm,
-    ActorCriticConfig,
+from rlfleet.algorithms.policy_gradient import (
+    PolicyGradient,
+    PolicyGradientConfig,
+    as_diagnostics,
     clipped_surrogate,
+    critic_fit,
     mean_weights,
+    policy_change,
 )
-from rlfleet.experience.fixed_lag import FixedLag
-from rlfleet.experience.minibatches import flat_extras, pick, sequences
-from rlfleet.experience.steps import Fragment, Steps, join, rows
+from rlfleet.experience.minibatches import pick, sequences
+from rlfleet.experience.steps import Steps, flat_extras, join_compactly, rows
 from rlfleet.returns import gae
 from rlfleet.training.algorithm import iteration
-from rlfleet.training.fleet import Fleet
-from rlfleet.training.memory_check import StepsHeld
+from rlfleet.training.checked_fields import option
+from rlfleet.training.core import PoolStarter, StepsHeld
+from rlfleet.training.learner import Deferred
 from rlfleet.training.metrics import Result
-from rlfleet.training.options import option
+from rlfleet.training.sampler import BatchSize
+
+# With fewer steps of each environment in a batch, the advantages rest almost wholly on the critic.
+SHORTEST_ROLLOUT = 24
 
 
 @dataclass
-class PPOConfig(ActorCriticConfig):
+class PPOConfig(PolicyGradientConfig):
     """PPO's :doc:`settings </reference/settings>`."""
 
     presets = presets.PPO
@@ -36,8 +42,20 @@ class PPOConfig(ActorCriticConfig):
     envs_per_worker: int = 8
     critic_lr_ratio: float = 3.0
     clip: float = 0.2
-    batch_size: int = option(1024, "Steps in an iteration, over all workers.", least=1, live=True)
-    minibatch_size: int = option(256, "The most steps in one update.", least=1, live=True)
+    batch_size: int = option(
+        1024,
+        "Steps in an iteration, over all workers. Unless you set it, it is raised to "
+        f"{SHORTEST_ROLLOUT} steps for each environment.",
+        least=1,
+        live=True,
+    )
+    minibatch_size: int = option(
+        256,
+        "The most steps in one update. Unless you set it, it is raised to the number of "
+        "environments.",
+        least=1,
+        live=True,
+    )
     epochs: int = option(5, "Passes over each batch.", least=1, live=True)
     lam: float = option(
         0.98,
@@ -49,6 +67,16 @@ class PPOConfig(ActorCriticConfig):
     sequence_length: int = option(
         16, "With memory, how many steps the gradient is propagated back in time.", least=1
     )
+
+    @classmethod
+    def create(cls, values: Mapping[str, Any], own_model: bool = False) -> Self:
+        config = super().create(values, own_model)
+        envs = config.envs_per_worker * max(config.workers, config.learners)
+        if "batch_size" not in values:
+            config.batch_size = max(config.batch_size, SHORTEST_ROLLOUT * envs)
+        if "minibatch_size" not in values:
+            config.minibatch_size = max(config.minibatch_size, envs)
+        return config
 
 
 class Samples(NamedTuple):
@@ -62,7 +90,7 @@ class Samples(NamedTuple):
     extras: dict[str, Any] = {}
 
 
-class PPO(ActorCriticAlgorithm):
+class PPO(PolicyGradient):
     """All workers sample with one snapshot, and the learner makes several passes over that batch.
 
     Args:
@@ -78,27 +106,16 @@ class PPO(ActorCriticAlgorithm):
     @iteration
     def training_iteration(self) -> Result:
         """Sample one batch, learn from it, and return a :doc:`result </reference/results>`."""
-        with self.waiting():
-            fragments = self.sample()
+        fragments = self.sampler.take()
         self.record(fragments)
         with self.timers("batch"):
-            batch = join([fragment.steps for fragment in fragments])
-            samples, real = self.prepare(self.to_device(batch)), np.flatnonzero(batch.valid)
-            if self.network.recurrent:
-                real = sequences(batch.valid.shape, self.config.sequence_length)
-        for minibatch in self.learn_stage(self.minibatches(samples, real)):
-            self.update(self.loss(minibatch))
+            batch = join_compactly([fragment.steps for fragment in fragments])
+            samples = self.prepare(self.to_device(batch))
+        for minibatch in self.learn_stage(self.minibatches(samples, self.real_rows(batch))):
+            self.update(Deferred(self.loss, minibatch))
         self.metrics.trained_steps += int(batch.valid.sum())
         self.broadcast()
         return self.result()
-
-    def sample(self) -> list[Fragment]:
-        """One fragment from each worker, of a length that fills the batch."""
-        unit = self.config.sequence_length if self.network.recurrent else 1
-        length = unit * math.ceil(self.config.batch_size / (unit * self.total_envs))
-        count = len(self.workers.alive)
-        self.sampler.limit = self.fragments_left(count, length)
-        return self.sampler.take(self.published, count, length)
 
     @torch.no_grad()
     def prepare(self, batch: Steps) -> Samples:
@@ -113,17 +130,25 @@ class PPO(ActorCriticAlgorithm):
             gamma=self.config.gamma,
             lam=self.config.lam,
         )
-        self.seen.add_fit(values[:-1], targets, batch.valid)
+        fit = as_diagnostics(critic_fit(values[:-1], targets), mean_weights(batch.valid))
+        self.learner.report(list(fit), self.team.mean(torch.stack([*fit.values()]), batch.valid))
         advantages = self.normalize_advantages(advantages, batch.valid)
         extras = batch.extras | {"valid": batch.valid} if self.network.recurrent else batch.extras
         return rows(Samples(batch.obs, batch.actions, batch.log_probs, targets, advantages, extras))
+
+    def real_rows(self, batch: Steps) -> np.ndarray:
+        """The numbers of the rows that are not filler steps or, with memory, sequences of rows."""
+        if self.network.recurrent:
+            return sequences(batch.valid.shape, self.config.sequence_length)
+        return np.flatnonzero(batch.valid)
 
     def minibatches(self, samples: Samples, real: np.ndarray) -> Iterator[Samples]:
         """Shuffled minibatches, which use each of ``real`` once in each epoch.
 
         ``real`` lists the rows that are not filler steps or, with memory, sequences of rows.
         """
-        count = self.minibatch_count(real, self.config.minibatch_size)
+        steps, pieces = zip(*self.team.gather((real.size, len(real)), "minibatches"), strict=True)
+        count = min(math.ceil(sum(steps) / self.config.minibatch_size), *pieces)
         for _ in range(self.config.epochs if count else 0):
             # The sizes are even, because a few leftover rows would give a very noisy update.
             for index in self.to_device(self.rng.permutation(real)).tensor_split(count):
@@ -133,16 +158,21 @@ class PPO(ActorCriticAlgorithm):
         """The losses of one minibatch. The one named ``total`` is minimised."""
         obs, actions, old_log_probs, targets, advantages, extras = samples
         log_probs, entropies, values = self.network.evaluate(obs, actions, extras)
-        log_ratios, valid = log_probs - old_log_probs, extras.get("valid")
-        self.seen.add_ratios(log_ratios, valid)
-        return self.losses(
-            policy=-_mean(clipped_surrogate(log_ratios, advantages, self.config.clip), valid),
-            value=_mean((values - targets).square(), valid),
-            entropy=_mean(entropies, valid),
+        log_ratios = log_probs - old_log_probs
+        # Sequences keep their filler steps, and the means skip them.
+        weights = mean_weights(extras["valid"]).flatten() if "valid" in extras else None
+        losses = self.losses(
+            policy=-_mean(clipped_surrogate(log_ratios, advantages, self.config.clip), weights),
+            value=_mean((values - targets).square(), weights),
+            entropy=_mean(entropies, weights),
         )
+        return losses | as_diagnostics(policy_change(log_ratios, self.config.clip), weights)
 
-    def started(self, fleet: Fleet) -> None:
-        self.sampler = FixedLag(self.workers, self.config.fixed_lag or 0, "sample_with")
+    def started(self, processes: PoolStarter) -> None:
+        config = self.config
+        multiple = config.sequence_length if self.network.recurrent else 1
+        lag = config.fixed_lag or 0
+        self.start_sampler(lambda: BatchSize(config.batch_size, multiple=multiple), lag)
 
     def steps_held(self) -> dict[str, StepsHeld]:
         config = self.config
@@ -155,6 +185,5 @@ class PPO(ActorCriticAlgorithm):
         return {"batch_size, with envs_per_worker,": held}
 
 
-def _mean(terms: Tensor, valid: Tensor | None) -> Tensor:
-    """Sequences keep their filler steps, and the mean skips them."""
-    return terms.mean() if valid is None else terms @ mean_weights(valid).flatten()
+def _mean(terms: Tensor, weights: Tensor | None) -> Tensor:
+    return terms.mean() if weights is None else terms @ weights

@@ -44,8 +44,8 @@ _ATARI = {
     "value_coef": 2.0,
     "batch_size": 2048,
 }
-# IMPALA with several clipped updates from each batch, as in PPO.
-_REUSE = {"clip": 0.2, "momentum": 0.9, "settle_below": 0.0, "batches_per_iteration": 1}
+# The clip chooses APPO's loss, which allows several updates from each batch.
+_APPO = {"clip": 0.2, "momentum": 0.9, "settle_below": 0.0, "batches_per_iteration": 1}
 
 PPO: Presets = {
     "control": _CONTROL | {"minibatch_size": 256, "epochs": 8, "lam": 0.95, "fixed_lag": 1},
@@ -54,18 +54,18 @@ PPO: Presets = {
 }
 IMPALA: Presets = {
     "control": _CONTROL
-    | _REUSE
+    | _APPO
     | {"fragment_length": 128, "queued_batches": 0, "epochs": 6, "minibatches": 8}
     # With a longer horizon, a hopper finds that standing still pays better than trying to hop.
     | {"gamma": 0.992, "rho_clip": 2.0},
     # c_clip shortens the trace, as PPO's lam does.
-    "pixels": _PIXELS | _REUSE | {"fragment_length": 32, "minibatches": 4, "c_clip": 0.8},
+    "pixels": _PIXELS | _APPO | {"fragment_length": 32, "minibatches": 4, "c_clip": 0.8},
     "atari": _ATARI
-    | _REUSE
+    | _APPO
     | {"fragment_length": 64, "queued_batches": 0, "epochs": 3, "minibatches": 8, "c_clip": 0.85},
     # A recurrent network processes a fragment's steps one after another, so short and wide
     # fragments cost less. With a single unclipped pass, its return oscillates widely.
-    "memory": _REUSE
+    "memory": _APPO
     | {"envs_per_worker": 32, "fragment_length": 16, "batch_size": 1024, "queued_batches": 0}
     | {"epochs": 3, "minibatches": 2, "gamma": 0.99, "c_clip": 0.9, "critic_lr_ratio": 3.0},
 }

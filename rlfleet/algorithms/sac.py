@@ -1,29 +1,26 @@
 """Soft actor-critic (SAC), from Haarnoja et al. (2018), arXiv 1812.05905."""
 
-import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from gymnasium.spaces import flatdim
 from torch import Tensor
 
-from rlfleet.experience.fixed_lag import FixedLag
+from rlfleet.algorithms.off_policy import OffPolicy
 from rlfleet.experience.rollout import RawObservationWorker
-from rlfleet.experience.steps import Fragment
+from rlfleet.experience.steps import Steps
 from rlfleet.experience.transitions import TransitionBuffer, Transitions
 from rlfleet.models.acting import Actor, SamplingActor
 from rlfleet.models.custom import ModelFactory, refresh_buffers
 from rlfleet.models.soft_actor_critic import SoftActorCritic
 from rlfleet.models.targets import follow, target_copy
 from rlfleet.nested import Nest
-from rlfleet.training.algorithm import Algorithm, iteration
+from rlfleet.training.checked_fields import option
 from rlfleet.training.config import Config
-from rlfleet.training.fleet import Fleet
-from rlfleet.training.memory_check import StepsHeld
-from rlfleet.training.metrics import Result
-from rlfleet.training.options import option
+from rlfleet.training.core import PoolStarter, StepsHeld
+from rlfleet.training.sampler import BatchSize
 
 VALUE_SIZE = 10  # the root mean square of the discounted return, once rewards are scaled
 
@@ -82,7 +79,7 @@ class SACConfig(Config):
     )
 
 
-class SAC(Algorithm):
+class SAC(OffPolicy):
     """Workers fill a replay buffer, and the learner makes a fixed number of updates for each step.
 
     Args:
@@ -98,39 +95,24 @@ class SAC(Algorithm):
     network: SoftActorCritic
     # The normaliser keeps changing, so the buffer holds raw observations.
     worker_class = RawObservationWorker
-    saved = ("target_network", "updates_due")
+    saved = ("updates_due",)
 
-    @iteration
-    def training_iteration(self) -> Result:
-        """Store fresh steps, learn from replay, and return a :doc:`result </reference/results>`."""
+    def remember(self, steps: Steps) -> None:
+        super().remember(steps)
+        self.updates_due += self.config.updates_per_step * int(steps.valid.sum())
+
+    def replay_batches(self) -> Iterator[Transitions]:
+        """One batch for each update that is due, once the buffer holds enough."""
         config = self.config
-        with self.waiting():
-            fragments = self.sample()
-        self.record(fragments)
-        with self.timers("batch"):
-            for fragment in fragments:
-                self.replay.add(fragment.steps)
-                self.updates_due += config.updates_per_step * fragment.env_steps
         if not self.learner.version:  # the user may have set the first weights
             follow(self.target_network, self.network, 1.0)
-        ready = len(self.replay) >= min(config.learning_starts, config.replay_capacity)
-        while ready and self.updates_due >= 1:
+        is_ready = len(self.replay) >= min(config.learning_starts, config.replay_capacity)
+        while is_ready and self.updates_due >= 1:
             with self.timers("batch"):
                 batch = self.replay_batch()
-            with self.timers("learn"):
-                self.update(self.loss(batch))
-                follow(self.target_network, self.network, config.tau)
+            yield batch
             self.updates_due -= 1
             self.metrics.trained_steps += config.batch_size
-        self.broadcast()
-        return self.result()
-
-    def sample(self) -> list[Fragment]:
-        """One fragment from each worker."""
-        count = len(self.workers.alive)
-        length = self._fragment_length(count)
-        self.sampler.limit = self.fragments_left(count, length)
-        return self.sampler.take(self.published, count, length)
 
     def replay_batch(self) -> Transitions:
         """Draw transitions, and scale them with the statistics as they are now."""
@@ -142,20 +124,22 @@ class SAC(Algorithm):
 
     def loss(self, batch: Transitions) -> dict[str, Tensor]:
         """The losses of the critics, the policy and the temperature. Each trains its own part."""
-        network, config = self.network, self.config
-        noise = self.to_device(self.rng.standard_normal((2, *batch.actions.shape), np.float32))
+        network = self.network
+        noise = torch.randn((2, *batch.actions.shape), device=batch.actions.device)
         temperature = network.log_temperature.detach().exp()
         with torch.no_grad():
             actions, log_probs = network.sample(batch.next_obs, noise[0])
             next_values = self.target_network.q_values(batch.next_obs, actions).amin(0)
             targets = batch.rewards + batch.discounts * (next_values - temperature * log_probs)
-        value = (network.q_values(batch.obs, batch.actions) - targets).square().mean()
+        obs = network.encode(batch.obs)  # once, for the critics and the policy
+        value = (network.q_values(obs, batch.actions) - targets).square().mean()
 
-        actions, log_probs = network.sample(batch.obs, noise[1])
-        policy = (temperature * log_probs - network.lowest_value(batch.obs, actions)).mean()
+        actions, log_probs = network.sample(obs, noise[1])
+        policy = (temperature * log_probs - network.lowest_value(obs, actions)).mean()
 
         # The temperature falls while the entropy is above its target, and rises while it is below.
-        entropy, goal = -log_probs.detach().mean(), config.target_entropy
+        entropy = -log_probs.detach().mean()
+        goal = self.config.target_entropy
         excess = entropy - (-flatdim(self.source.action_space) if goal is None else goal)
         total = value + policy + (network.log_temperature * excess).sum()
         return {"total": total, "policy": policy, "value": value, "entropy": entropy}
@@ -197,27 +181,28 @@ class SAC(Algorithm):
         refresh_buffers(self.network, self._normalized(observations), self.device, forward)
 
     def steps_held(self) -> dict[str, StepsHeld]:
-        config, workers = self.config, max(self.config.workers, 1)
-        fresh = workers * config.envs_per_worker * (self._fragment_length(workers) + 1)
+        config = self.config
+        envs = max(config.workers, 1) * config.envs_per_worker
+        fresh = max(config.steps_per_iteration, 2 * config.n_step * envs) + 2 * envs
         return {
-            # Restoring a run holds the checkpoint's copy of the buffer too.
-            "replay_capacity": StepsHeld(2 * config.replay_capacity),
+            "replay_capacity": StepsHeld(config.replay_capacity),
             "batch_size": StepsHeld(2 * config.batch_size, 3 * config.batch_size),
             "steps_per_iteration, with envs_per_worker,": StepsHeld(fresh * (3 + config.fixed_lag)),
         }
 
     def setup(self) -> None:
         self.replay = TransitionBuffer(self.config.replay_capacity)
-        self.target_network, self.updates_due = target_copy(self.network), 0.0
+        self.target_network = target_copy(self.network)
+        self.updates_due = 0.0
 
-    def started(self, fleet: Fleet) -> None:
-        self.sampler = FixedLag(self.workers, self.config.fixed_lag, "sample_with")
-
-    def _fragment_length(self, workers: int) -> int:
-        """A return stops at the end of its fragment, so a fragment must be longer than n_step."""
+    def started(self, processes: PoolStarter) -> None:
         config = self.config
-        share = math.ceil(config.steps_per_iteration / (workers * config.envs_per_worker))
-        return max(share, 2 * config.n_step)
+
+        def size() -> BatchSize:
+            # A return stops at the end of its fragment, so a fragment must be longer than n_step.
+            return BatchSize(config.steps_per_iteration, shortest=2 * config.n_step)
+
+        self.start_sampler(size, config.fixed_lag)
 
     def _normalized(self, observations: Nest) -> Nest:
         return self.normalizer(observations) if self.normalizer else observations

@@ -14,10 +14,10 @@ import rlfleet
 from rlfleet import algorithms
 from rlfleet.envs.lookup import from_file
 from rlfleet.errors import BadInput, nearest
+from rlfleet.training.checked_fields import Options, about, kind_of, option
 from rlfleet.training.config import EvaluationOptions, Goal
-from rlfleet.training.config_file import read_settings, relocated
-from rlfleet.training.options import Options, about, kind_of, option
-from rlfleet.training.run_folder import SETTINGS
+from rlfleet.training.operations.run_folder import SETTINGS
+from rlfleet.training.operations.settings_toml import read_settings, relocated
 
 ALGORITHMS = {name.lower(): name for name in algorithms.ALGORITHMS}
 ENV_HELP = "A Gymnasium id, module:Id, or file.py:function."

@@ -13,7 +13,7 @@ from typing import Any, TextIO
 import torch
 
 from rlfleet import nested
-from rlfleet.algorithms.loading import load_policy, restore
+from rlfleet.algorithms.from_checkpoint import policy_from, run_from
 from rlfleet.cli.arguments import RunOptions, algorithm_named
 from rlfleet.envs.lookup import from_file
 from rlfleet.envs.source import EnvSource
@@ -21,26 +21,29 @@ from rlfleet.errors import BadInput, nearest
 from rlfleet.experience import evaluation
 from rlfleet.models import export_files
 from rlfleet.models.acting import Policy
-from rlfleet.training import checkpoint, loop, saving
 from rlfleet.training.algorithm import Algorithm
 from rlfleet.training.config import EvaluationOptions
-from rlfleet.training.config_file import CODE, absolute, read_settings, relocated
 from rlfleet.training.metrics import Result
-from rlfleet.training.migrations import migrate_settings
-from rlfleet.training.progress import Progress
-from rlfleet.training.run_folder import METRICS, SETTINGS, RunFolder, require_unused
+from rlfleet.training.operations import checkpoint_file, loop, saved_policy, task
+from rlfleet.training.operations.checkpoint_file import LATEST, State
+from rlfleet.training.operations.migrations import migrate_settings
+from rlfleet.training.operations.progress import Progress
+from rlfleet.training.operations.result_logs import METRICS
+from rlfleet.training.operations.run_folder import SETTINGS, RunFolder, require_unused
+from rlfleet.training.operations.settings_toml import CODE, absolute, read_settings, relocated
 from rlfleet.workers.pool import Pool
 
 Flags = dict[str, Any]
 
 
 def train(flags: Flags, out: TextIO, as_json: bool) -> int:
-    folder, unsaved = flags.pop("out", None), flags.pop("no_out")
-    given = _settings(Path(flags.pop("config")), flags) if "config" in flags else flags
+    folder = flags.pop("out", None)
+    unsaved = flags.pop("no_out")
+    given = _configured(Path(flags.pop("config")), flags) if "config" in flags else flags
     kind, run, settings = _split(given)
     if folder is None and not unsaved:
-        task = re.sub(r"[^\w.-]+", "-", Path(given["env"]).name)
-        name = f"{kind.__name__.lower()}-{task}-{time.strftime('%Y%m%d-%H%M%S')}"
+        env = re.sub(r"[^\w.-]+", "-", Path(given["env"]).name)
+        name = f"{kind.__name__.lower()}-{env}-{time.strftime('%Y%m%d-%H%M%S')}"
         folder = f"runs/{name}-{secrets.token_hex(2)}"
     elif folder:
         require_unused(Path(folder).expanduser())
@@ -50,16 +53,35 @@ def train(flags: Flags, out: TextIO, as_json: bool) -> int:
 
 def resume(flags: Flags, out: TextIO, as_json: bool) -> int:
     folder = Path(flags.pop("folder")).expanduser()
-    if not (folder / SETTINGS).is_file() or not (folder / checkpoint.LATEST).is_file():
-        raise BadInput(
-            f"{folder} is not a run folder: it has no {SETTINGS} or no {checkpoint.LATEST}."
-        )
-    given = _settings(folder / SETTINGS, flags)
-    kind, run, settings = _split(given)
-    # A setting that was taken out of the file goes back to its default.
-    defaults = kind.config_class.create({"preset": given["preset"]} if given.get("preset") else {})
-    with restore(folder, given["env"], algorithm=kind, **defaults.values() | settings) as algo:
+    if not (folder / SETTINGS).is_file() or not (folder / LATEST).is_file():
+        raise BadInput(f"{folder} is not a run folder: it has no {SETTINGS} or no {LATEST}.")
+    with checkpoint_file.opened(folder) as state:
+        given = _settings(folder / SETTINGS, flags, state)
+        kind, run, settings = _split(given)
+        # A setting that was taken out of the file goes back to its default.
+        kept = given.keys() & {"preset", "workers", "envs_per_worker", "learners"}
+        settings = kind.config_class.create({k: given[k] for k in kept}).values() | settings
+        for name in {"device", "worker_device"} - flags.keys():
+            if settings[name] == state["settings"].get(name):  # it need not be on this machine
+                del settings[name]
+        _follow_moved_environment(folder, state)
+        algo = run_from(state, given["env"], settings.pop("model"), kind, settings)
+        state.clear()  # the run has its own copy
+    with algo:
         return _run(algo, run, given, folder, out, as_json)
+
+
+def _follow_moved_environment(folder: Path, state: dict[str, Any]) -> None:
+    """An environment file that was moved or copied with the run is still the run's own task."""
+    written = read_settings(folder / SETTINGS)
+    written = {key: written[key] for key in written.keys() & {"env", "run_folder"}}
+    identity = state["env_identity"]
+    if ".py:" not in str(written.get("env")):
+        return
+    is_unknown = state["format_version"] < 4 and "id" not in identity
+    if is_unknown or written["env"] == f"{identity.get('file')}:{identity.get('name')}":
+        with contextlib.suppress(BadInput):  # then the user has had to say where it is
+            identity |= task.named(relocated(written, folder)["env"])
 
 
 def evaluate(flags: Flags, out: TextIO, as_json: bool) -> int:
@@ -67,12 +89,14 @@ def evaluate(flags: Flags, out: TextIO, as_json: bool) -> int:
         {k: flags[k] for k in flags.keys() & EvaluationOptions.fields()}
     )
     state, run, policy = _open(flags)
-    saved, env = state["settings"], flags.get("env") or state["env"] or run.get("env")
+    saved = state["settings"]
+    env = flags.get("env") or state["env"] or run.get("env")
     if not isinstance(env, str) or "env_kwargs" in state["left_out"] and "env" not in flags:
         raise BadInput("This checkpoint does not describe its environment. Give --env.")
-    count, size = saved["envs_per_worker"], saved.get("atari_frame_size")
+    count = saved["envs_per_worker"]
+    size = saved.get("atari_frame_size")
     source = EnvSource(env, saved["env_kwargs"], policy.masked, count=count, atari_frame_size=size)
-    saving.adopt_spaces(source, state)
+    saved_policy.adopt_spaces(source, state)
     with Pool(
         None, lambda *_: evaluation.Evaluator(source, policy, saved["eval_max_length"]), 1
     ) as pool:
@@ -86,7 +110,8 @@ def evaluate(flags: Flags, out: TextIO, as_json: bool) -> int:
 
 
 def export(flags: Flags, out: TextIO, as_json: bool) -> int:
-    file, module = flags["file"], _open(flags)[2].as_module()
+    file = flags["file"]
+    module = _open(flags)[2].as_module()
     export_files.write(module, file)
     found = {"file": file, "inputs": module.input_names, "outputs": module.output_names}
     line = f"Wrote {file}, from {', '.join(found['inputs'])} to {', '.join(found['outputs'])}."
@@ -97,7 +122,8 @@ def export(flags: Flags, out: TextIO, as_json: bool) -> int:
 def _run(
     algo: Algorithm, run: RunOptions, given: Flags, path: Any, out: TextIO, as_json: bool
 ) -> int:
-    metrics, stops = algo.metrics, []
+    metrics = algo.metrics
+    stops = []
 
     def print_result(algo: Algorithm, result: Result) -> bool:
         try:
@@ -107,11 +133,12 @@ def _run(
         return bool(stops)
 
     files = {key: absolute(given[key]) for key in CODE if ".py:" in str(given.get(key))}
-    folder = path and RunFolder(path, algo, run, files)
+    folder = path and RunFolder(path, algo._run, run, files)
     if folder and not as_json:
         print(f"Saving the run in {path}.", file=out, flush=True)
     report = print_result if as_json else Progress(metrics.env_steps, run.max_steps)
-    stops += [number.name for number in loop.run(algo, run, [report], folder, catch_signals=True)]
+    signals = loop.train(algo._run, run, [report], folder, catch_signals=True)
+    stops += [number.name for number in signals]
     missed = run.stop_return is not None and not metrics.reached(run.stop_return)
     words = [f"Stopped by {stops[0]}" if stops else "Finished", f"at {metrics.env_steps:,} steps"]
     words += [f"with a mean return of {fmean(metrics.returns):.4g}"] if metrics.returns else []
@@ -122,30 +149,41 @@ def _run(
     return int(missed)
 
 
-def _open(flags: Flags) -> tuple[checkpoint.State, Flags, Policy]:
+def _open(flags: Flags) -> tuple[State, Flags, Policy]:
     """A checkpoint, the settings of any run folder that it is in, and its policy."""
     path = Path(flags["folder"]).expanduser()
     try:
-        state = checkpoint.read(path)
+        state = checkpoint_file.read(path)
     except OSError as error:
         raise BadInput(f"Cannot read a checkpoint at {path}: {error.strerror}.") from None
     file = (path if path.is_dir() else path.parent) / SETTINGS
-    run = _settings(file, flags) if file.is_file() and file.with_name(METRICS).is_file() else flags
+    is_in_folder = file.is_file() and file.with_name(METRICS).is_file()
+    run = _settings(file, flags, state) if is_in_folder else flags
     names = {key: value for key, value in run.items() if value is not ...}
     model = _model(names.get("model")) if state["custom_model"] else None
     own = state["subclass"] and names.get("algorithm")
-    return state, run, load_policy(path, model=model, algorithm=own and algorithm_named(own))
+    return state, run, policy_from(state, model, own and algorithm_named(own))
 
 
-def _settings(file: Path, flags: Flags) -> Flags:
-    """The settings in a file, overridden by the flags."""
-    settings = read_settings(file)
-    if file.with_name(METRICS).is_file():  # it is in a run folder
+def _configured(file: Path, flags: Flags) -> Flags:
+    """The settings from ``--config``. A run folder's are read in the format of its checkpoint."""
+    state = None
+    if file.with_name(METRICS).is_file():
         with contextlib.suppress(FileNotFoundError):
-            settings = migrate_settings(settings, checkpoint.read(file.parent))
+            state = checkpoint_file.read(file.parent)
+    return _settings(file, flags, state)
+
+
+def _settings(file: Path, flags: Flags, state: State | None) -> Flags:
+    """The settings in a file, overridden by the flags. ``state`` is of the run that wrote it."""
+    settings = read_settings(file)
+    if state:
+        settings = migrate_settings(settings, state)
+    if state or file.with_name(METRICS).is_file():
         settings = relocated(settings | {k: None for k in CODE if k in flags}, file.parent)
     settings.pop("run_folder", None)
-    if isinstance(kwargs := settings.get("env_kwargs"), dict):
+    kwargs = settings.get("env_kwargs")
+    if isinstance(kwargs, dict):
         flags = flags | {"env_kwargs": kwargs | flags.get("env_kwargs", {})}
     return settings | flags
 
@@ -153,12 +191,14 @@ def _settings(file: Path, flags: Flags) -> Flags:
 def _split(given: Flags) -> tuple[Any, RunOptions, Flags]:
     """The algorithm's class, the options of the command, and the keywords for the class."""
     for key in (key for key, value in given.items() if ... in nested.leaves(value)):
+        form = " file.py:name" if key in CODE else ""
         raise BadInput(
             f"This run's {key} came from a script or a notebook. Give --{key.replace('_', '-')}"
-            f"{' file.py:name' * (key in CODE)}, or continue from Python: "
+            f"{form}, or continue from Python: "
             f"rlfleet.restore(DIR, {key}=...).train(out=DIR, ...)"
         )
-    if (name := given.get("algorithm")) is None:
+    name = given.get("algorithm")
+    if name is None:
         raise BadInput("Name an algorithm and an environment: rlfleet train ppo CartPole-v1")
     kind = algorithm_named(name)
     known = ["algorithm", "env", *RunOptions.fields(), *kind.config_class.fields()]

@@ -62,8 +62,9 @@ def numbers_in(info: Any, depth: int = 4) -> dict[str, float]:
 
 def require_finite(nest: Nest, name: str) -> None:
     """Raise ``NotFinite``, with the path of the leaf, if any value is NaN or infinite."""
-    for path, array in nested.named_leaves(nest, name):
+    for i, array in enumerate(nested.leaves(nest)):
         if array.dtype.kind == "f" and not np.isfinite(array).all():
+            path, _ = list(nested.named_leaves(nest, name))[i]
             found = "NaN" if np.isnan(array).any() else "infinite"
             raise NotFinite(
                 f"The environment's {path} is {found}. Nothing was learned from it. Look for a "

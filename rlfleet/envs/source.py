@@ -178,6 +178,20 @@ class EnvSource:
             return build_vector(lambda: self._call(gymnasium.make_vec, *args, **kwargs))
 
 
+class TrialHost:
+    """The object of a worker process that runs a trial, and may be left with its simulator."""
+
+    def __init__(self, trial: Callable[[], Any]) -> None:
+        self.findings = trial()
+
+    def report(self) -> tuple[Any, bool]:
+        return self.findings, bool(_kept)
+
+    def close(self) -> None:
+        while _kept:
+            close_vector(_kept.popitem()[1])
+
+
 def _parameters(recipe: Any) -> Mapping[str, inspect.Parameter]:
     try:
         return inspect.signature(recipe).parameters

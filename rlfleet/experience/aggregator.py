@@ -13,13 +13,14 @@ import numpy as np
 
 from rlfleet.errors import WorkerError
 from rlfleet.experience.frames import SharedFrames
-from rlfleet.experience.steps import Fragment, Steps, join
+from rlfleet.experience.steps import Fragment, Steps, join_compactly
 from rlfleet.workers.backends import WorkerLost
 from rlfleet.workers.parcels import Parcel, ParcelLost
 from rlfleet.workers.pool import Pool
-from rlfleet.workers.waiting import Stop
 
 log = logging.getLogger("rlfleet")
+
+Take = Callable[[], list[Fragment]]  # waits for the fresh fragments of one batch
 
 
 class Aggregator:
@@ -46,7 +47,11 @@ class Aggregator:
             count, self.owed = divmod(self.owed, 1)
             replayed = [self.stored[i] for i in self.rng.integers(len(self.stored), size=count)]
         self.stored.extend(fresh)
-        return join([*fresh, *replayed])
+        return join_compactly([*fresh, *replayed])
+
+    def next_batch(self, take: Take, is_ready: Callable[[], bool]) -> tuple[list[Fragment], Steps]:
+        fragments = take()
+        return fragments, self.batch([fragment.steps for fragment in fragments])
 
     def batch_parcels(self, fresh: Sequence[Parcel]) -> Parcel:
         return Parcel(self.batch([parcel.open() for parcel in fresh]))
@@ -72,26 +77,36 @@ class AggregatorPool:
     """Aggregators in other processes, which prepare the next batches while the learner learns.
 
     Args:
+        make: Builds the aggregator of this index.
         timeout: Seconds that a checkpoint waits for an aggregator's replay buffer.
     """
 
-    def __init__(self, timeout: float) -> None:
-        self.timeout, self.restored = timeout, list[Any]()
+    def __init__(self, make: Callable[..., Aggregator], timeout: float) -> None:
+        self.make = make
+        self.timeout = timeout
+        self.pool: Pool | None = None
+        self.held: list[Any] = []  # their replay buffers, while they are not running
 
     def start(self, pool: Pool) -> None:
-        self.pool, self.turns = pool, itertools.count()
+        self.pool = pool
+        self.turns = itertools.count()
         self.pending: deque[tuple[list[Fragment], Future[Parcel]]] = deque()
         for i, worker in enumerate(pool.workers):
-            worker.submit("load_state_dict", {"fragments": self.restored[i :: len(pool.workers)]})
-        self.restored = []
+            worker.submit("load_state_dict", {"fragments": self.held[i :: len(pool.workers)]})
+        self.held = []
 
-    def next_batch(
-        self, sample: Callable[[], list[Fragment]], is_ready: Callable[[], bool]
-    ) -> tuple[list[Fragment], Steps]:
-        """The oldest batch, and its fresh fragments. ``is_ready`` says ``sample`` need not wait."""
+    def stop(self) -> None:
+        """Collect the replay buffers before the pool closes, for a later save or a new start."""
+        self.held = self.state_dict()["fragments"]
+        self.pool = None
+
+    def next_batch(self, take: Take, is_ready: Callable[[], bool]) -> tuple[list[Fragment], Steps]:
+        """The oldest batch, and its fresh fragments. ``is_ready`` says ``take`` need not wait."""
+        assert self.pool is not None
         while True:
             while not self.pending or len(self.pending) <= len(self.pool.workers) and is_ready():
-                fragments, alive = sample(), self.pool.alive
+                fragments = take()
+                alive = self.pool.alive
                 worker = alive[next(self.turns) % len(alive)]
                 parcels = [fragment.parcel for fragment in fragments]
                 self.pending.append((fragments, worker.submit("batch_parcels", parcels)))
@@ -105,11 +120,15 @@ class AggregatorPool:
 
     def state_dict(self) -> dict[str, Any]:
         """The replay buffers of the aggregators that answer. A hung one must not prevent a save."""
+        if self.pool is None:
+            return {"fragments": self.held}
         fragments = []
         for worker in self.pool.workers:
-            with contextlib.suppress(WorkerError, TimeoutError, Stop):
-                fragments += worker.submit("state_dict").result(self.timeout)["fragments"]
+            with contextlib.suppress(WorkerError, TimeoutError):
+                # A request to stop must not interrupt this wait, because the run saves as it stops.
+                reply = Future.result(worker.submit("state_dict"), self.timeout)
+                fragments += reply["fragments"]
         return {"fragments": fragments}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.restored = state["fragments"]
+        self.held = state["fragments"]

@@ -3,8 +3,7 @@
 import math
 import time
 import warnings
-from collections import defaultdict
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from rlfleet.envs.source import EnvSource
 from rlfleet.envs.vector import LoopEnvs, make_envs
 from rlfleet.experience.rollout import EnvRunner
 from rlfleet.models.acting import Policy, Snapshot
+from rlfleet.nested import means
 from rlfleet.randomness import PrivateRandomness, seed_global_generators
 from rlfleet.workers.pool import Pool
 
@@ -80,15 +80,6 @@ def evaluate(
         "length_mean": fmean(lengths),
         "info": means(infos),
     }
-
-
-def means(records: Iterable[Mapping[str, float]]) -> dict[str, float]:
-    """The mean of each key, over the records that have it."""
-    columns = defaultdict(list)
-    for record in records:
-        for key, value in record.items():
-            columns[key].append(value)
-    return {key: fmean(values) for key, values in columns.items()}
 
 
 class Evaluator(EnvRunner):

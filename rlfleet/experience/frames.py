@@ -1,5 +1,6 @@
 """Stacked frames without their repeats. Consecutive stacks share all their frames but one."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +29,21 @@ class SharedFrames:
         for t, columns in enumerate(repeats):
             index[t + 1, columns, :-1] = index[t, columns, 1:]
         return cls(stacks[new], index)
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["SharedFrames"]) -> "SharedFrames":
+        """Join them along ``B``, without rebuilding the stacks."""
+        offsets = np.cumsum([0, *(len(part.frames) for part in parts[:-1])])
+        indices = [part.index + offset for part, offset in zip(parts, offsets, strict=True)]
+        return cls(np.concatenate([part.frames for part in parts]), np.concatenate(indices, 1))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.index.shape, *self.frames.shape[1:]
+
+    def rebuilt(self, move: Callable[[np.ndarray], Any]) -> Any:
+        """The stacks as a tensor. ``move`` takes each frame to the device once."""
+        return move(self.frames).index_select(0, move(self.index.ravel())).view(self.shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.frames[self.index], dtype)

@@ -7,14 +7,7 @@ import numpy as np
 import torch
 
 from rlfleet import nested
-from rlfleet.experience.steps import Steps, rows
-from rlfleet.nested import Nest
-
-
-def flat_extras(batch: Steps) -> dict[str, Nest]:
-    """The extras as rows. A recurrent network also needs ``valid``, to find the episode starts."""
-    extras = rows(batch.extras)
-    return extras | {"valid": batch.valid} if "state" in extras else extras
+from rlfleet.experience.steps import Steps
 
 
 def sequences(shape: tuple[int, ...], length: int) -> np.ndarray:

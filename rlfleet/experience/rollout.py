@@ -1,15 +1,15 @@
 """The rollout worker, which steps environments with a policy and returns fragments."""
 
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
 from rlfleet import nested
+from rlfleet.envs.calls import Called, call_and_watch, set_attributes
 from rlfleet.envs.reading import require_finite
 from rlfleet.envs.source import EnvSource
 from rlfleet.envs.vector import LoopEnvs, make_envs
-from rlfleet.errors import BadInput
 from rlfleet.experience.filler import FillerSteps
 from rlfleet.experience.frames import SharedFrames
 from rlfleet.experience.steps import Fragment, Steps, rows
@@ -40,7 +40,7 @@ class EnvRunner:
             The policy's choice, then the rewards, ``terminated`` and ``truncated``, each ``[B]``.
         """
         choice = self.policy.choose(self.last, rng, self.state, self.envs.masks, self.live)
-        actions = self.policy.actor.to_env(choice.actions)
+        actions = self.policy.to_env(choice.actions)
         self.last, rewards, terminated, truncated = self.envs.step(actions)
         self.state = choice.state
         self.live = ~(terminated | truncated) if self.envs.last_infos else self.all_live
@@ -68,7 +68,7 @@ class RolloutWorker(EnvRunner):
         self.gamma = gamma
         self.rng = np.random.default_rng(seed)
         self.randomness = PrivateRandomness(self.rng.spawn(1)[0])
-        self.env_version = 0  # counts the changes that call_envs has made
+        self.era = 0
         self.settings: Mapping[str, Any] = {}
         build_seed = int(self.rng.spawn(1)[0].integers(2**30))
         with self.randomness:
@@ -77,6 +77,7 @@ class RolloutWorker(EnvRunner):
     def load(self, snapshot: Snapshot) -> None:
         """Act with this snapshot from now on."""
         self.policy.load(snapshot)
+        self.era = snapshot.era
         self.settings = snapshot.settings
         self.gamma = snapshot.settings.get("gamma", self.gamma)
 
@@ -86,7 +87,7 @@ class RolloutWorker(EnvRunner):
         with self.randomness:
             taken, infos = self._collect(length, fillers)
         learned = taken.rewards.clip(-1, 1) if self.settings.get("clip_rewards") else taken.rewards
-        returns, lengths, discounted, oldest = self._add_up(taken, learned)
+        returns, lengths, discounted, eras = self._add_up(taken, learned)
         steps = taken._replace(rewards=learned.astype(np.float32))
         if fillers:
             steps = fillers.insert(steps)
@@ -99,7 +100,7 @@ class RolloutWorker(EnvRunner):
             Moments.of(discounted[taken.valid]),
             lengths,
             infos,
-            oldest,
+            eras,
         )
 
     def sample_with(self, snapshot: Snapshot, length: int) -> Fragment:
@@ -113,29 +114,22 @@ class RolloutWorker(EnvRunner):
         fragment.parcel = Parcel(vars(fragment).pop("steps"))
         return fragment
 
-    def call_envs(self, name: str, args: tuple[Any, ...]) -> list[Any]:
+    def call_envs(self, name: str, args: tuple[Any, ...]) -> Called:
         """Call a method of each environment, through its wrappers."""
         with self.randomness:
             if not isinstance(self.envs, LoopEnvs) and not self.source.vector_size:
                 # An id's vector implementation has no single environments to call.
                 self.envs.close()
                 self._start(LoopEnvs(self.source, self.count))
-            try:
-                return self.envs.call(name, *args)
-            except Exception as error:  # restarting the worker would only repeat the call
-                raise BadInput(f"call_envs({name!r}) failed with {error!r}.") from error
+            return call_and_watch(self.envs, name, args)
 
-    def repeat_calls(self, calls: Mapping[str, tuple[Any, ...]], version: int) -> Self:
+    def repeat_calls(self, calls: Iterable[Any], attributes: Mapping[Any, Any]) -> None:
         """Catch up with the ``call_envs`` that came before this worker started."""
-        for name, args in calls.items():
+        for name, args in calls:
             self.call_envs(name, args)
-        self.env_version = version
+        set_attributes(self.envs, attributes)
         with self.randomness:
             self._start(self.envs)  # an environment may apply a change only when it is reset
-        return self
-
-    def set_env_version(self, version: int) -> None:
-        self.env_version = version
 
     def close(self) -> None:
         """Close the environments."""
@@ -147,7 +141,7 @@ class RolloutWorker(EnvRunner):
         self.reset(self.rng.integers(2**30, size=self.count).tolist())
         # For each episode in progress: its return, length and discounted sum so far.
         self.sums = np.zeros((3, self.count))
-        self.episode_versions = np.full(self.count, self.env_version)  # when each one began
+        self.episode_eras = np.zeros(self.count, int)  # that of each one's first step
 
     def _collect(
         self, length: int, fillers: FillerSteps | None
@@ -184,24 +178,25 @@ class RolloutWorker(EnvRunner):
 
     def _add_up(
         self, taken: Steps, learned: np.ndarray
-    ) -> tuple[list[float], list[int], np.ndarray, int]:
+    ) -> tuple[list[float], list[int], np.ndarray, list[int]]:
         """Follow each episode through these steps, with ``learned`` as the learner's rewards.
 
         Returns:
             The returns and the lengths of the episodes that ended, each step's discounted sum
-            ``[T, B]``, and the oldest version of the environment in which those episodes began.
+            ``[T, B]``, and the era in which each of those episodes began.
         """
         ended = taken.terminated | taken.truncated
+        self.episode_eras[self.sums[1] == 0] = self.era
         sums = np.stack([taken.rewards, taken.valid, learned], 1)  # [T, 3, B]
         carried = ~ended[:, None] * np.array([[1], [1], [self.gamma]])
         for row, fraction in zip(sums, carried, strict=True):
             row += self.sums
             self.sums = row * fraction
         totals, lengths, discounted = sums.swapaxes(0, 1)
-        restarted = ended.any(0)
-        oldest = self.episode_versions[restarted].min(initial=self.env_version)
-        self.episode_versions[restarted] = self.env_version
-        return totals[ended].tolist(), lengths[ended].astype(int).tolist(), discounted, int(oldest)
+        eras = np.where(ended.cumsum(0) == 1, self.episode_eras, self.era)
+        self.episode_eras[ended.any(0)] = self.era
+        returns = totals[ended].tolist()
+        return returns, lengths[ended].astype(int).tolist(), discounted, eras[ended].tolist()
 
     def _measure(self, obs: Nest, fillers: FillerSteps | None) -> list[Moments | None] | None:
         """The moments of the observations that the environments have produced, each one once."""

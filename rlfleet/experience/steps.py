@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from rlfleet import nested
+from rlfleet.experience.frames import SharedFrames
 from rlfleet.models.normalizer import Moments
 from rlfleet.nested import Nest
 
@@ -19,8 +20,8 @@ class Steps(NamedTuple):
 
     Attributes:
         obs: ``[T + 1, B, ...]`` at each leaf, as the policy saw them, so after normalisation.
-            Step ``t`` acts on row ``t`` and produces row ``t + 1``. With ``share_frames``, a
-            fragment holds them in a compact form, which :func:`join` expands.
+            Step ``t`` acts on row ``t`` and produces row ``t + 1``. With ``share_frames``, they
+            have a compact form, which ``np.asarray``, :func:`join` and ``to_device`` expand.
         actions: ``[T, B, ...]``.
         log_probs: ``[T, B]``, under the behaviour policy. Empty if its actor gives none.
         rewards: ``[T, B]``.
@@ -42,12 +43,29 @@ class Steps(NamedTuple):
 
 def join(parts: Sequence[Steps]) -> Steps:
     """Make one batch from the steps of several fragments, by joining them along ``B``."""
-    return nested.map_leaves(np.asarray, nested.concatenate(parts, 1))  # this expands frames
+    return nested.map_leaves(np.asarray, join_compactly(parts))
+
+
+def join_compactly(parts: Sequence[Steps]) -> Steps:
+    """Do as :func:`join` does, but leave shared frames for the learner's device to expand."""
+
+    def concatenate(*arrays: Any) -> Any:
+        if all(isinstance(array, SharedFrames) for array in arrays):
+            return SharedFrames.concatenate(arrays)
+        return np.concatenate(arrays, 1)
+
+    return parts[0] if len(parts) == 1 else nested.map_leaves(concatenate, *parts)
 
 
 def rows(steps: Nest) -> Nest:
     """Reshape every leaf from ``[T, B, ...]`` to ``[T * B, ...]``."""
     return nested.map_leaves(lambda x: x.reshape(-1, *x.shape[2:]), steps)
+
+
+def flat_extras(batch: Steps) -> dict[str, Nest]:
+    """The extras as rows. A recurrent network also needs ``valid``, to find the episode starts."""
+    extras = rows(batch.extras)
+    return extras | {"valid": batch.valid} if "state" in extras else extras
 
 
 @dataclass
@@ -69,7 +87,7 @@ class Fragment:
     return_moments: Moments = Moments()  # of the discounted returns, which set the reward scale
     episode_lengths: list[int] = field(default_factory=list)
     episode_infos: list[dict[str, float]] = field(default_factory=list)
-    env_version: int = 0  # the oldest version of the environment in which those episodes began
+    episode_eras: list[int] = field(default_factory=list)  # Snapshot.era as each one began
     parcel: Any = None  # holds the steps while they are on their way to an aggregator
 
     if not TYPE_CHECKING:  # otherwise a type checker would accept any misspelt attribute

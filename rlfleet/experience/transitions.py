@@ -1,11 +1,11 @@
 """A replay buffer of single steps, from which it builds n-step transitions."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlfleet import nested
+from rlfleet.experience.ring import Ring
 from rlfleet.experience.steps import Steps, rows
 from rlfleet.nested import Nest
 
@@ -29,35 +29,29 @@ class Transitions(NamedTuple):
     next_obs: Nest
 
 
-class TransitionBuffer:
+class TransitionBuffer(Ring):
     """A ring buffer of ``capacity`` rows, which stores each observation once.
 
     An environment's steps are in consecutive rows, so a step's next observation is in the next row.
     The last observation of an episode or of a fragment takes a row that is not ``valid``.
     """
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity, self.added = capacity, 0
-        self.stored: dict[str, Nest] = {}
-
-    def __len__(self) -> int:
-        return min(self.added, self.capacity)
-
     def add(self, steps: Steps) -> None:
         """Store a fragment's steps. Once the buffer is full, they replace the oldest."""
-        fields = {
-            name: np.concatenate([x := getattr(steps, name), np.zeros_like(x[:1])])
-            for name in ("actions", "rewards", "terminated", "valid")
-        }
+        fields = {}
+        for name in ("actions", "rewards", "terminated", "valid"):
+            values = getattr(steps, name)
+            fields[name] = np.concatenate([values, np.zeros_like(values[:1])])
         fresh = rows(nested.map_leaves(lambda x: x.swapaxes(0, 1), fields | {"obs": steps.obs}))
         needed = fresh["valid"] | np.roll(fresh["valid"], 1)
-        self._append(nested.map_leaves(lambda x: x[needed], fresh))
+        self.append(nested.map_leaves(lambda x: x[needed], fresh))
 
     def sample(
         self, count: int, rng: np.random.Generator, n_step: int, gamma: float
     ) -> Transitions:
         """Draw ``count`` steps uniformly, and follow each for at most ``n_step`` steps."""
-        stored, starts = self.stored, rng.integers(len(self), size=count)
+        stored = self.stored
+        starts = rng.integers(len(self), size=count)
         while (again := ~stored["valid"][starts]).any():  # about half the rows, at worst
             starts[again] = rng.integers(len(self), size=again.sum())
         window = (starts[:, None] + np.arange(n_step)) % self.capacity
@@ -70,25 +64,3 @@ class TransitionBuffer:
             nested.map_leaves(lambda x, i=places: x[i], stored["obs"]) for places in (starts, ends)
         )
         return Transitions(obs, stored["actions"][starts], rewards, discounts, next_obs)
-
-    def state_dict(self) -> dict[str, Any]:
-        """Views of the stored rows, oldest first. The buffer is too large to copy."""
-        cursor = self.added % self.capacity
-        parts = (slice(cursor, len(self)), slice(cursor)) if self.added else ()
-        return {"parts": [nested.map_leaves(lambda x, i=i: x[i], self.stored) for i in parts]}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take what ``state_dict`` returned. A smaller buffer keeps the newest rows."""
-        self.added, self.stored = 0, {}
-        for part in state["parts"]:
-            self._append(part)
-
-    def _append(self, fresh: dict[str, Nest]) -> None:
-        self.stored = self.stored or nested.map_leaves(
-            lambda x: np.zeros((self.capacity, *x.shape[1:]), x.dtype), fresh
-        )
-        count = min(len(fresh["valid"]), self.capacity)
-        places = (self.added + np.arange(count)) % self.capacity
-        for stored, new in zip(nested.leaves(self.stored), nested.leaves(fresh), strict=True):
-            stored[places] = new[len(new) - count :]
-        self.added += count

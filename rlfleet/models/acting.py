@@ -14,11 +14,10 @@ from rlfleet.envs.masks import KEY, MaskReader
 from rlfleet.envs.reading import require_finite
 from rlfleet.envs.spaces import ObservationReader, unbatch
 from rlfleet.errors import BadInput, NotFinite
-from rlfleet.models.arrays import Array
 from rlfleet.models.distributions import Rng, distribution_for
 from rlfleet.models.forward import Forward, Weights
 from rlfleet.models.normalizer import Normalizer
-from rlfleet.nested import Nest
+from rlfleet.nested import Array, Nest
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,8 @@ class Snapshot:
         normalizer: A function from raw observations to the network's inputs, or ``None``.
         env_steps: The number of environment steps so far, for exploration schedules.
         settings: The current values of the settings that can change during a run.
+        era: Counts the times that the user has changed the environments or replaced the weights.
+            Returns are comparable only within one era.
     """
 
     version: int
@@ -38,6 +39,7 @@ class Snapshot:
     normalizer: Normalizer | None = None
     env_steps: int = 0
     settings: Mapping[str, Any] = field(default_factory=dict)
+    era: int = 0
 
 
 class Choice(NamedTuple):
@@ -117,13 +119,28 @@ class SamplingActor:
         return outputs if masks is None else self.distribution.masked(outputs, masks)
 
 
+class StatelessActor:
+    """Gives an actor that has only ``act`` the two methods of one that keeps a state."""
+
+    def __init__(self, actor: Actor) -> None:
+        self.actor = actor
+
+    def first_state(self, count: int) -> Nest:
+        return ()
+
+    def step(self, observations: Nest, rng: Rng | None, state: Nest, masks: Any) -> Choice:
+        if masks is not None:
+            raise BadInput("This algorithm's policy takes no mask.")
+        actions, log_probs = self.actor.act(observations, rng)
+        return Choice(actions, () if log_probs is None else log_probs)
+
+
 class Policy:
     """A trained agent, with its normaliser. It needs no workers and runs on the CPU.
 
     Attributes:
         observation_space: The observation space of the environment that it was trained on.
         action_space: That environment's action space.
-        actor: The :class:`Actor` that chooses its actions.
     """
 
     def __init__(
@@ -133,6 +150,23 @@ class Policy:
         actor: Actor,
         masked: bool = False,
     ) -> None:
+        self.observation_space = observation_space
+        self.action_space = action_space
+        self.actor = actor
+        self.masked = masked  # whether it was trained with masks, and so must be given them
+        self.read = ObservationReader(observation_space)
+        self.normalizer: Normalizer | None = None
+        self.version = -1
+        self.rng = np.random.default_rng()
+        self.state: Nest = None
+
+    @property
+    def actor(self) -> Any:
+        """The :class:`Actor` that chooses its actions."""
+        return self._actor
+
+    @actor.setter
+    def actor(self, actor: Any) -> None:
         needed = ["first_state", "to_env"] if hasattr(actor, "step") else ["act", "to_env"]
         if missing := [name for name in needed if not hasattr(actor, name)]:
             raise BadInput(
@@ -140,14 +174,9 @@ class Policy:
                 ", and either act(observations, rng), or both first_state(count) and "
                 "step(observations, rng, state, masks)."
             )
-        self.observation_space, self.action_space = observation_space, action_space
-        self.actor: Any = actor
-        self.masked = masked  # whether it was trained with masks, and so must be given them
-        self.read = ObservationReader(observation_space)
-        self.normalizer: Normalizer | None = None
-        self.version = -1
-        self.rng = np.random.default_rng()
-        self.state: Nest = None
+        self._actor = actor
+        self.to_env = actor.to_env
+        self._stepper: Any = actor if hasattr(actor, "step") else StatelessActor(actor)
 
     def act(self, observation: Any, explore: bool = False, *, mask: Any = None) -> Any:
         """Return the action for one observation, ready for ``env.step``.
@@ -173,7 +202,8 @@ class Policy:
                 f"This policy holds the state of a number of episodes other than {count}. "
                 "Call reset() before you change the size of the batch."
             )
-        masks, live = self._read_masks(raw, mask, count), np.ones(count, bool)
+        masks = self._read_masks(raw, mask, count)
+        live = np.ones(count, bool)
         choice = self.choose(raw, self.rng if explore else None, self.state, masks, live)
         self.state = choice.state
         return self.actor.to_env(choice.actions)
@@ -186,7 +216,8 @@ class Policy:
         if rows is None or self.state is None or not nested.leaves(self.state):
             self.state = None
             return
-        ended, count = np.asarray(rows), len(nested.leaves(self.state)[0])
+        ended = np.asarray(rows)
+        count = len(nested.leaves(self.state)[0])
         if ended.shape != (count,) or not np.isin(ended, (0, 1)).all():
             raise BadInput(f"reset takes True or False for each of the {count} rows, not {rows!r}.")
         self.state = nested.where(ended.astype(bool), self.first_state(count), self.state)
@@ -208,14 +239,15 @@ class Policy:
 
     def load(self, snapshot: Snapshot) -> None:
         """Act with a snapshot's weights and normaliser from now on."""
-        self.actor.load(snapshot)
-        self.normalizer, self.version = snapshot.normalizer, snapshot.version
+        self._actor.load(snapshot)
+        self.normalizer = snapshot.normalizer
+        self.version = snapshot.version
 
     def normalize(self, observations: Nest) -> Nest:
         return observations if self.normalizer is None else self.normalizer(observations)
 
     def first_state(self, count: int) -> Nest:
-        return self.actor.first_state(count) if hasattr(self.actor, "step") else ()
+        return self._stepper.first_state(count)
 
     def choose(
         self, raw: Nest, rng: Rng | None, state: Nest, masks: Any, live: np.ndarray
@@ -232,27 +264,19 @@ class Policy:
         state = self.first_state(len(live)) if state is None else state
         with np.errstate(invalid="ignore"):  # a NaN is reported below, with a clearer message
             try:
-                choice = self._step(self.normalize(raw), rng, state, masks)
+                choice = self._stepper.step(self.normalize(raw), rng, state, masks)
                 if not np.isfinite(choice.log_probs).all():
                     choice = choice._replace(log_probs=_of_live_rows(choice.log_probs, live))
             except NotFinite:
                 require_finite(raw, "observation")  # a bad observation is the more likely cause
                 raise
-        if nested.leaves(choice.state) and not live.all():
-            state = nested.where(live, choice.state, self.first_state(len(live)))
-            return choice._replace(state=state)
-        return choice
+        is_stateless = isinstance(choice.state, tuple) and not choice.state
+        if is_stateless or live.all():
+            return choice
+        return choice._replace(state=nested.where(live, choice.state, self.first_state(len(live))))
 
     def copy(self) -> "Policy":
         return copy.deepcopy(self)
-
-    def _step(self, observations: Nest, rng: Rng | None, state: Nest, masks: Any) -> Choice:
-        if hasattr(self.actor, "step"):
-            return self.actor.step(observations, rng, state, masks)
-        if masks is not None:
-            raise BadInput("This algorithm's policy takes no mask.")
-        actions, log_probs = self.actor.act(observations, rng)
-        return Choice(actions, () if log_probs is None else log_probs)
 
     def _read_masks(self, raw: Nest, masks: Any, count: int) -> np.ndarray | None:
         if masks is None:

@@ -15,18 +15,19 @@ from torch import Tensor, nn
 from rlfleet import nested
 from rlfleet.envs.spaces import byte_scale, layout_of
 from rlfleet.errors import BadInput
-from rlfleet.models.acting import Choice, SamplingActor
 from rlfleet.models.custom import (
     ModelFactory,
     TorchForward,
     example_batch,
+    in_float32,
     numpy_if_equal,
     require_outputs,
     shapes,
 )
-from rlfleet.models.distributions import Rng, distribution_for
-from rlfleet.models.forward import Forward, NumpyPolicyHead
-from rlfleet.models.networks import DefaultModel, RecurrentModel, VectorEncoder, as_floats
+from rlfleet.models.distributions import distribution_for
+from rlfleet.models.forward import Forward, NumpyPolicyHead, category_sizes
+from rlfleet.models.networks import DefaultModel, Tanh, VectorEncoder, as_floats
+from rlfleet.models.recurrent import RecurrentModel
 from rlfleet.nested import Nest
 
 
@@ -57,6 +58,7 @@ class ActorCritic(nn.Module):
         self.scales = nested.map_leaves(
             lambda leaf: None if takes_bytes else byte_scale(leaf), self.layout
         )
+        self.has_bytes = any(nested.leaves(self.scales))
         size = spaces.flatdim(action_space)
         is_box = isinstance(action_space, spaces.Box)
         # With a wider distribution, so many samples are clipped that the bounds look best.
@@ -74,11 +76,13 @@ class ActorCritic(nn.Module):
 
     def forward(self, observations: Nest, state: Nest = None) -> tuple[Any, ...]:
         """A recurrent model takes ``state`` ``[N, ...]``, and then also returns the next state."""
-        inputs = [self.as_floats(observations)]
-        if self.recurrent:
-            inputs.append(self._first_state(nested.leaves(inputs)[0]) if state is None else state)
-        outputs, values, *after = self.model(*inputs)
-        return *self._finished(outputs, values), *([] if state is None else after)
+        inputs = as_floats(self.scales, observations) if self.has_bytes else observations
+        if not self.recurrent:
+            return self._finished(*self.model(inputs))
+        before = self._first_state(nested.leaves(inputs)[0]) if state is None else state
+        outputs, values, after = self.model(inputs, before)
+        heads = self._finished(outputs, values)
+        return heads if state is None else (*heads, in_float32(after))
 
     def evaluate(
         self, observations: Nest, actions: Tensor, extras: Mapping[str, Nest]
@@ -92,7 +96,10 @@ class ActorCritic(nn.Module):
             extras: May hold ``mask`` ``[T * B, choices]``. For a recurrent model it also holds
                 ``valid`` ``[T, B]`` and ``state``, of which only the first ``B`` rows are used.
         """
-        outputs, values = self.outputs(observations, extras)
+        if self.recurrent:
+            outputs, values = self.outputs(observations, extras)
+        else:
+            outputs, values = self(observations)
         if len(outputs) > len(actions):  # a needless slice would slow the backward pass
             outputs = outputs[: len(actions)]
         if "mask" in extras:
@@ -106,14 +113,16 @@ class ActorCritic(nn.Module):
         To limit memory, it takes about ``at_once`` observations at a time, or more if they are
         small. A recurrent model takes whole sequences.
         """
-        leaves, values = nested.leaves(observations), []
+        leaves = nested.leaves(observations)
+        values = []
         shape = leaves[0].shape[:2]
         length = shape[0] if self.recurrent else 1  # otherwise, every step is its own sequence
         sequences = nested.map_leaves(lambda x: x.reshape(length, -1, *x.shape[2:]), observations)
         at_once = max(at_once, 2**20 // sum(x[0, 0].numel() for x in leaves))
         stride = max(1, at_once // length)
         for start in range(0, shape.numel() // length, stride):
-            these, known = slice(start, start + stride), {}
+            these = slice(start, start + stride)
+            known = {}
             if self.recurrent:
                 known["state"] = nested.map_leaves(itemgetter(these), extras["state"])
                 known["valid"] = extras["valid"][:, these]
@@ -142,17 +151,19 @@ class ActorCritic(nn.Module):
         """Return the distribution's parameters and the values, for arguments as in ``evaluate``."""
         if not self.recurrent:
             return self(observations)
-        inputs, valid = self.as_floats(observations), extras["valid"]
-        width, results = valid.shape[1], []
+        inputs = as_floats(self.scales, observations)
+        valid = extras["valid"]
+        width = valid.shape[1]
         state = nested.map_leaves(lambda x: x[:width], extras["state"])
         if type(self.model) is RecurrentModel:
             return self._finished(*self.model.unroll(inputs, state, valid))
         first = self._first_state(valid[0])
+        results = []
         for t in range(len(nested.leaves(inputs)[0]) // width):
             if t:  # an episode starts after each filler step
                 state = nested.where(valid[t - 1], state, first)
             now = nested.map_leaves(lambda x, t=t: x[t * width : (t + 1) * width], inputs)
-            *result, state = self.model(now, state)
+            *result, state = in_float32(self.model(now, state))
             results.append(result)
         return self._finished(*map(torch.cat, zip(*results, strict=True)))
 
@@ -163,21 +174,20 @@ class ActorCritic(nn.Module):
         and otherwise in torch.
         """
         forward = TorchForward(self, output=None if self.recurrent else 0)
-        build = functools.partial(NumpyPolicyHead, self.layout)
+        build = functools.partial(NumpyPolicyHead, category_sizes(self.layout))
         return numpy_if_equal(
-            forward, build, (ActorCritic, DefaultModel, VectorEncoder), self.layout
+            forward, build, (ActorCritic, DefaultModel, Tanh, VectorEncoder), self.layout
         )
 
     def _first_state(self, rows: Tensor) -> Nest:
         return nested.to_device(self.model.initial_state(rows.shape[0]), rows.device)
 
     def _finished(self, outputs: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        if not outputs.dtype == values.dtype == torch.float32:
+            outputs, values = in_float32((outputs, values))
         if self.log_std is not None:
             outputs = torch.cat([outputs, self.log_std.expand_as(outputs)], 1)
         return outputs, values.reshape(-1)
-
-    def as_floats(self, observations: Nest) -> Nest:
-        return as_floats(self.scales, observations)
 
     def _check_model(self, size: int, memory: str | None) -> None:
         if memory and not self.recurrent:
@@ -196,7 +206,7 @@ class ActorCritic(nn.Module):
         heads = f"logits or means [N, {size}], and values [N]"
         require_outputs(
             self.model,
-            [self.as_floats(nested.to_device(example_batch(self.layout), "cpu")), *state],
+            [as_floats(self.scales, nested.to_device(example_batch(self.layout), "cpu")), *state],
             [([3, size], values, *shapes(state)) for values in ([3], [3, 1])],
             f"a triple: {heads}, then a state like its first" if state else f"a pair: {heads}",
         )
@@ -210,19 +220,3 @@ def _used_by(result: Tensor, parameters: dict[str, Tensor]) -> set[str]:
         result.sum(), list(parameters.values()), retain_graph=True, allow_unused=True
     )
     return {name for name, g in zip(parameters, gradients, strict=True) if g is not None}
-
-
-class RecurrentActor(SamplingActor):
-    """Carries the network's recurrent state, and stores with each step the state before it."""
-
-    forward: Any
-    greedy = SamplingActor.greedy  # only a class that defines this itself can be exported
-
-    def first_state(self, count: int) -> Nest:
-        state = self.forward.module.model.initial_state(count)
-        return nested.map_leaves(lambda x: x.detach().numpy().copy(), state)
-
-    def step(self, observations: Nest, rng: Rng | None, state: Nest, masks: Any) -> Choice:
-        outputs, _, after = self.forward(observations, state)
-        choice = self.draw(outputs, rng, masks)
-        return choice._replace(state=after, extras=choice.extras | {"state": state})

@@ -32,7 +32,8 @@ class TorchForward:
     """
 
     def __init__(self, module: nn.Module, output: int | None = None) -> None:
-        self.module, self.output = copy.deepcopy(module).cpu().eval(), output
+        self.module = copy.deepcopy(module).cpu().eval()
+        self.output = output
         self.module.requires_grad_(False)  # an output may be a view of a parameter
 
     def load(self, weights: Weights) -> None:
@@ -40,17 +41,43 @@ class TorchForward:
         self.module.load_state_dict({name: torch.from_numpy(w) for name, w in weights.items()})
 
     def __call__(self, observations: Nest, *more: Nest) -> Any:
-        with torch.inference_mode():
+        with default_device("cpu"), torch.inference_mode():
             result = self.on_tensors(*nested.to_device((observations, *more), "cpu"))
         return nested.map_leaves(Tensor.numpy, result)
 
     def on_tensors(self, *inputs: Nest) -> Any:
         result = self.module(*inputs)
-        return result if self.output is None else result[self.output]
+        return in_float32(result if self.output is None else result[self.output])
 
     def in_torch(self) -> "TorchForward":
         """Return an independent copy, for an export."""
         return copy.deepcopy(self)
+
+
+def in_float32(results: Nest) -> Nest:
+    """A model under autocast returns half precision, which NumPy lacks and losses should avoid."""
+    halves = torch.bfloat16, torch.float16
+    return nested.map_leaves(lambda x: x.float() if x.dtype in halves else x, results)
+
+
+def default_device(device: torch.device | str) -> contextlib.AbstractContextManager[Any]:
+    """Make new tensors on ``device``, if ``torch.set_default_device`` would put them on a GPU."""
+    is_usual = torch.get_default_device().type == "cpu"
+    return contextlib.nullcontext() if is_usual else torch.device(device)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a hook, or a ``forward`` of its own, adds Python code to this one module."""
+    added = (
+        value for name, value in vars(module).items() if "forward" in name or "backward" in name
+    )
+    return any(added)
+
+
+def is_built_in(network: nn.Module) -> bool:
+    """Whether a network is made only of the package's modules and torch's, with no hooks."""
+    homes = ("rlfleet.models.", "rlfleet.algorithms.", "torch.nn.modules.")
+    return all(type(m).__module__.startswith(homes) and not has_hooks(m) for m in network.modules())
 
 
 def numpy_if_equal(
@@ -66,11 +93,12 @@ def numpy_if_equal(
     """
     # A hook or an unknown layer may only matter for some inputs, so a probe is not enough.
     for module in forward.module.modules():
-        hooked = any(value for name, value in vars(module).items() if "forward" in name)
-        if hooked or type(module) not in (*MLP_LAYERS, *classes):
+        if has_hooks(module) or type(module) not in (*MLP_LAYERS, *classes):
             return forward
     # Use random weights, because the initial ones include zeros that would hide a difference.
-    rng, probe, observations = np.random.default_rng(0), forward.in_torch(), example_batch(layout)
+    rng = np.random.default_rng(0)
+    probe = forward.in_torch()
+    observations = example_batch(layout)
     weights = {
         name: rng.standard_normal(w.shape, np.float32) / w.shape[-1] ** 0.5
         for name, w in probe.module.state_dict().items()

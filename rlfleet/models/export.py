@@ -15,8 +15,7 @@ from rlfleet import nested
 from rlfleet.envs.masks import KEY, MaskReader
 from rlfleet.envs.spaces import travel_dtype
 from rlfleet.errors import BadInput
-from rlfleet.models.arrays import cast, constants
-from rlfleet.nested import Nest
+from rlfleet.nested import Nest, cast, constants
 
 
 class PolicyModule(nn.Module):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from rlfleet.errors import BadInput
+from rlfleet.models.custom import default_device
 
 OPSET = 18
 IR_VERSION = 8  # the file format that came with that opset; older runtimes refuse any later one
@@ -29,7 +30,8 @@ def write(module: Any, path: str | os.PathLike[str]) -> None:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export", dir=target.parent) as folder:
-            _save(module, Path(folder, target.name))
+            with default_device("cpu"):
+                _save(module, Path(folder, target.name))
             for file in Path(folder).iterdir():  # over 2 GB, ONNX adds a file of weights
                 file.replace(target.with_name(file.name))
     except OSError as error:

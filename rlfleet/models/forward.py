@@ -8,8 +8,7 @@ import numpy as np
 
 from rlfleet import nested
 from rlfleet.envs.spaces import categories
-from rlfleet.models.arrays import one_hot
-from rlfleet.nested import Nest
+from rlfleet.nested import Nest, one_hot
 
 Weights = Mapping[str, np.ndarray]
 #: From a snapshot's weights to a function that computes a network's outputs in NumPy.
@@ -47,25 +46,36 @@ class NumpyMLP:
         return x @ weight + bias
 
 
+def category_sizes(layout: Nest) -> list[list[int]]:
+    return [categories(leaf) for leaf in nested.leaves(layout)]
+
+
 class NumpyPolicyHead:
-    """A NumPy copy of a default model's policy, for observations without images."""
+    """A NumPy copy of a default model's policy, for observations without images.
+
+    Args:
+        sizes: What :func:`category_sizes` returns for the observation space.
+    """
 
     def __init__(
         self,
-        layout: Nest,
+        sizes: list[list[int]],
         weights: Weights,
         prefix: str = "model.actor.",
         activation: Any = np.tanh,
     ) -> None:
-        self.sizes = [categories(leaf) for leaf in nested.leaves(layout)]
-        self.mlp, self.log_std = NumpyMLP(weights, prefix, activation), weights.get("log_std")
+        self.sizes = sizes
+        self.mlp = NumpyMLP(weights, prefix, activation)
+        self.log_std = weights.get("log_std")
 
     def __call__(self, observations: Nest) -> np.ndarray:
+        leaves = [observations] if type(observations) is np.ndarray else nested.leaves(observations)
         columns = []
-        for sizes, array in zip(self.sizes, nested.leaves(observations), strict=True):
+        for sizes, array in zip(self.sizes, leaves, strict=True):
             flat = array.reshape(len(array), -1)
             columns.append(one_hot(flat, sizes) if sizes else flat)
-        outputs = self.mlp(np.concatenate(columns, 1, dtype=np.float32))
+        is_ready = len(columns) == 1 and columns[0].dtype == np.float32
+        outputs = self.mlp(columns[0] if is_ready else np.concatenate(columns, 1, dtype=np.float32))
         if self.log_std is None:
             return outputs
         return np.concatenate([outputs, np.broadcast_to(self.log_std, outputs.shape)], 1)
@@ -76,15 +86,18 @@ class NumpyForward:
 
     Args:
         build: Makes that copy from weights.
-        original: The pickled ``TorchForward`` that it was checked against. Only an export
-            unpickles it, so workers never import torch.
+        original: The pickled ``TorchForward`` that it was checked against. Only an export or a
+            worker on a GPU unpickles it, so other workers never import torch.
     """
 
     def __init__(self, build: NumpyFactory, original: bytes) -> None:
-        self.build, self.original = build, original
+        self.build = build
+        self.original = original
+        self.weights: Weights | None = None
 
     def load(self, weights: Weights) -> None:
-        self.weights, self.network = weights, self.build(weights)
+        self.weights = weights
+        self.network = self.build(weights)
 
     def __call__(self, observations: Nest) -> Any:
         return self.network(observations)
@@ -92,5 +105,6 @@ class NumpyForward:
     def in_torch(self) -> Any:
         """Return a new ``TorchForward`` with the current weights."""
         forward = pickle.loads(self.original)
-        forward.load(self.weights)
+        if self.weights is not None:
+            forward.load(self.weights)
         return forward

@@ -8,8 +8,7 @@ from gymnasium.spaces import Box, Space
 
 from rlfleet import nested
 from rlfleet.envs.spaces import layout_of, travel_dtype
-from rlfleet.models.arrays import Array, cast, constants
-from rlfleet.nested import Nest
+from rlfleet.nested import Array, Nest, constants
 
 CLIP = 10.0  # in standard deviations
 #: A relative standard deviation of at most this is only the rounding error of float32.
@@ -41,10 +40,22 @@ class Moments:
         """The root mean square, for moments of scalars, or 1 while that is 0."""
         return float(np.sqrt(self.variance + self.mean**2)) or 1.0
 
+    def as_tensors(self) -> dict[str, Any]:
+        """The form in which a checkpoint stores these moments."""
+        import torch
+
+        mean, squares = (torch.from_numpy(np.array(x)) for x in (self.mean, self.squares))
+        return {"count": self.count, "mean": mean, "squares": squares}
+
+    @classmethod
+    def from_tensors(cls, saved: dict[str, Any]) -> "Moments":
+        return cls(saved["count"], saved["mean"].cpu().numpy(), saved["squares"].cpu().numpy())
+
     def __add__(self, other: "Moments") -> "Moments":
         """Return the moments of both sets of rows together. The sets must not overlap."""
         count = self.count + other.count
-        fraction, gap = other.count / max(count, 1), other.mean - self.mean
+        fraction = other.count / max(count, 1)
+        gap = other.mean - self.mean
         between = gap * gap * self.count * fraction
         return Moments(count, self.mean + gap * fraction, self.squares + other.squares + between)
 
@@ -72,6 +83,8 @@ class Normalizer:
 
     def __call__(self, observations: Nest) -> Nest:
         """Normalise raw observations, which may be arrays or tensors."""
+        if type(observations) is np.ndarray:  # workers call this at every step
+            return _standardize(observations, self.scales[0])
         scales = iter(self.scales)
         return nested.map_leaves(lambda x: _standardize(x, next(scales)), observations)
 
@@ -102,8 +115,12 @@ def _scale(moments: Moments) -> tuple[Any, ...]:
 def _standardize(x: Array, scale: tuple[Any, ...] | None) -> Array:
     if scale is None:
         return x
-    mean, remainder, factor = constants(scale, x)
-    return ((cast(x, np.float32) - mean - remainder) * factor).clip(-CLIP, CLIP)
+    is_array = isinstance(x, np.ndarray)
+    mean, remainder, factor = scale if is_array else constants(scale, x)
+    floats = x.astype(np.float32, copy=False) if is_array else x.float()
+    scaled = (floats - mean - remainder) * factor
+    # On a few rows, NumPy's clip takes twice as long as a minimum and a maximum.
+    return np.minimum(np.maximum(scaled, -CLIP), CLIP) if is_array else scaled.clip(-CLIP, CLIP)
 
 
 def is_scaled(path: str, leaf: Any) -> bool:
@@ -124,3 +141,32 @@ def badly_scaled(layout: Nest, observations: Nest) -> str | None:
             if size > 50 or 0 < size < 2e-3:
                 return f"{path} has values of about {size:.3g}"
     return None
+
+
+def pack_normalizer(normalizer: Normalizer | None) -> list[Any] | None:
+    """Return the form in which a checkpoint stores a normaliser."""
+    return None if normalizer is None else [m and m.as_tensors() for m in normalizer.moments]
+
+
+def unpack_normalizer(saved: list[Any] | None) -> Normalizer | None:
+    return Normalizer([m and Moments.from_tensors(m) for m in saved]) if saved else None
+
+
+def keep_normalizer_with_weights(network: Any) -> None:
+    """Make ``network.state_dict()`` carry ``network.observation_normalizer``.
+
+    Weights mean nothing without the normaliser that they were trained with, so copying them from
+    one run to another must copy it too. It travels in the state dict's metadata, where torch keeps
+    each module's version, so the keys of the state dict are unchanged.
+    """
+    network.register_state_dict_post_hook(_store_normalizer)
+    network.register_load_state_dict_pre_hook(_load_normalizer)
+
+
+def _store_normalizer(network: Any, weights: Any, prefix: str, metadata: dict[str, Any]) -> None:
+    metadata["normalizer"] = pack_normalizer(network.observation_normalizer)
+
+
+def _load_normalizer(network: Any, weights: Any, prefix: str, metadata: Any, *rest: Any) -> None:
+    if "normalizer" in metadata:
+        network.observation_normalizer = unpack_normalizer(metadata["normalizer"])

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from gymnasium import spaces
@@ -17,13 +17,20 @@ from rlfleet.models.custom import (
     ModelFactory,
     TorchForward,
     example_batch,
+    in_float32,
     numpy_if_equal,
     trial_shapes,
 )
 from rlfleet.models.distributions import SquashedGaussian
-from rlfleet.models.forward import Forward, NumpyPolicyHead, relu
+from rlfleet.models.forward import Forward, NumpyPolicyHead, category_sizes, relu
 from rlfleet.models.networks import EncodingModel, VectorEncoder, as_floats, mlp
 from rlfleet.nested import Nest
+
+
+class Encoded(NamedTuple):
+    """Observations that have been through the default model's encoders, as ``[N, width]``."""
+
+    features: Tensor
 
 
 class TwinCriticModel(EncodingModel):
@@ -35,9 +42,14 @@ class TwinCriticModel(EncodingModel):
         self.policy = mlp([self.width, *hidden, 2 * size], last_gain=0.01, activation=nn.ReLU)
         self.critics = nn.ModuleList(_critic([self.width + size, *hidden]) for _ in range(2))
 
+    def encode(self, observations: Nest) -> Tensor:
+        if isinstance(observations, Encoded):
+            return observations.features
+        return super().encode(observations)
+
     def actor(self, observations: Nest) -> Tensor:
         with torch.no_grad():  # only the critics train the encoders
-            features = self.encode(observations)
+            features = self.encode(observations).detach()
         return self.policy(features)
 
     def critic(self, observations: Nest, actions: Tensor) -> list[Tensor]:
@@ -71,7 +83,8 @@ class SoftActorCritic(nn.Module):
     ) -> None:
         super().__init__()
         both = observation_space, action_space
-        self.layout, self.distribution = layout_of(observation_space), SquashedGaussian(both[1])
+        self.layout = layout_of(observation_space)
+        self.distribution = SquashedGaussian(action_space)
         self.scales = nested.map_leaves(byte_scale, self.layout)
         self.log_temperature = nn.Parameter(torch.full((1,), math.log(temperature)))
         self.model: Any = model(*both) if model else TwinCriticModel(*both, hidden)
@@ -79,7 +92,13 @@ class SoftActorCritic(nn.Module):
             self._check_model(spaces.flatdim(action_space))
 
     def forward(self, observations: Nest) -> Tensor:
-        return self.model.actor(as_floats(self.scales, observations))
+        return in_float32(self.model.actor(self._inputs(observations)))
+
+    def encode(self, observations: Nest) -> Nest:
+        """Return a form of the observations for which the other methods skip the encoders."""
+        if not isinstance(self.model, TwinCriticModel):
+            return observations
+        return Encoded(self.model.encode(self._inputs(observations)))
 
     def sample(self, observations: Nest, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Turn standard normal ``noise`` ``[N, A]`` into actions and their log-probabilities."""
@@ -87,8 +106,8 @@ class SoftActorCritic(nn.Module):
 
     def q_values(self, observations: Nest, actions: Tensor) -> Tensor:
         """Return each critic's values ``[critics, N]``, for ``actions`` ``[N, A]`` in [-1, 1]."""
-        values = self.model.critic(as_floats(self.scales, observations), actions)
-        return torch.stack([*values]).reshape(len(values), -1)
+        values = self.model.critic(self._inputs(observations), actions)
+        return in_float32(torch.stack([*values])).reshape(len(values), -1)
 
     @torch.enable_grad()
     def lowest_value(self, observations: Nest, actions: Tensor) -> Tensor:
@@ -104,13 +123,19 @@ class SoftActorCritic(nn.Module):
     def for_workers(self) -> Forward:
         """Return a copy that runs in NumPy if it can, as the default does without images."""
         build = functools.partial(
-            NumpyPolicyHead, self.layout, prefix="model.policy.", activation=relu
+            NumpyPolicyHead, category_sizes(self.layout), prefix="model.policy.", activation=relu
         )
         classes = SoftActorCritic, TwinCriticModel, VectorEncoder, nn.ReLU, nn.LayerNorm
         return numpy_if_equal(TorchForward(self), build, classes, self.layout)
 
+    def _inputs(self, observations: Nest) -> Nest:
+        if isinstance(observations, Encoded):
+            return observations
+        return as_floats(self.scales, observations)
+
     def _check_model(self, size: int) -> None:
-        model, found = self.model, f"This one is a {type(self.model).__name__} that lacks them."
+        model = self.model
+        found = f"This one is a {type(self.model).__name__} that lacks them."
         if isinstance(model, nn.Module) and hasattr(model, "actor") and hasattr(model, "critic"):
             obs = as_floats(self.scales, nested.to_device(example_batch(self.layout), "cpu"))
             actions = torch.zeros(3, size)

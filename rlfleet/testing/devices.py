@@ -16,11 +16,11 @@ from torch.overrides import TorchFunctionMode
 
 from rlfleet import nested
 from rlfleet._torch_private import COPIES, INDEXING, ON_LISTS, TO_COPY, DispatchMode, parameters_of
+from rlfleet.cuda import STAND_IN, guarded
 from rlfleet.testing.recording import draws_random_numbers
 from rlfleet.testing.simulated_cuda import simulated_cuda, state
 from rlfleet.testing.stand_in import CPU, is_pinned, mark_pinned, on_device, on_host, run_on_cpu
 from rlfleet.testing.waits import copies_pageable_memory, waits_for_device
-from rlfleet.training.hardware import STAND_IN, guarded
 
 _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)

@@ -8,8 +8,8 @@ from typing import Any
 from rlfleet.envs.source import EnvLike
 from rlfleet.errors import BadInput
 from rlfleet.training.algorithm import Algorithm
+from rlfleet.training.checked_fields import whole_number
 from rlfleet.training.config import Goal
-from rlfleet.training.options import whole_number
 
 Outcome = dict[str, Any]
 
@@ -106,7 +106,7 @@ def _within(seconds: float, algo: Algorithm, goal: Goal, episodes: int | None) -
     if wait([future], seconds).done:
         return future.result()
     steps = algo.metrics.env_steps
-    algo.closed = True  # a run that is only slow stops at its next iteration
+    algo._run.processes.finished = True  # a run that is only slow stops at its next iteration
     thread.join(1)
     raise RanTooSlowly(
         f"Ran too slowly: seed {algo.config.seed} had taken {steps:,} of its {goal.max_steps:,} "

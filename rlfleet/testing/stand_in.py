@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rlfleet import nested
-from rlfleet.training.hardware import STAND_IN
+from rlfleet.cuda import STAND_IN
 
 CPU = torch.device("cpu")
 

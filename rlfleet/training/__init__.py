@@ -1,1 +1,6 @@
-"""What every algorithm shares: settings, the learner, the loop, and saving."""
+"""What every algorithm shares.
+
+The *core* is what an iteration needs: ``core.py``, and the sampler, learner, metrics and settings
+beside it. ``operations/`` has what a long run needs, and the core does not know about it.
+``algorithm.py`` joins the two.
+"""

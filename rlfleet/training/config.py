@@ -1,26 +1,19 @@
-"""The settings that every algorithm takes, and the learning-rate schedule that they describe."""
+"""The settings that every algorithm takes."""
 
 import copy
-import math
+import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import torch
 
 from rlfleet.errors import BadInput
+from rlfleet.training.checked_fields import Options, about, option
 from rlfleet.training.hardware import usable_cpus
-from rlfleet.training.options import Options, about, is_plain, option
+from rlfleet.training.schedule import SCHEDULES
 from rlfleet.workers.backends import BACKENDS, under_torchrun
-
-#: Each maps the fraction of the schedule that has passed to the factor on the learning rate.
-SCHEDULES: dict[str, Callable[[float], float]] = {
-    "constant": lambda passed: 1.0,
-    "linear": lambda passed: 1 - passed,
-    "cosine": lambda passed: (1 + math.cos(math.pi * passed)) / 2,
-}
-PRESET_HORIZON = 1_000_000  # the length of a preset's schedule in a run that has no max_steps
 
 
 @dataclass
@@ -40,7 +33,9 @@ class Goal(Options):
 @dataclass
 class EvaluationOptions(Options):
     episodes: int = option(10, "How many episodes to play.", least=1)
-    explore: bool = option(False, "Sample actions as training does, in place of greedy actions.")
+    explore: bool | None = option(
+        None, "Sample actions as training does. By default they are greedy, except in Atari games."
+    )
     seed: int = option(0, "Seeds the episodes. The same seed gives the same episodes.", least=0)
 
 
@@ -56,7 +51,9 @@ class Config(Options):
     preset = None  # type: str | None
     learner_timeout = None  # type: float | None
     atari_frame_size = None  # type: int | None
-    learners, aggregators, action_mask = 1, 0, False
+    learners = 1
+    aggregators = 0
+    action_mask = False
 
     workers: int = option(
         2, "Processes that step environments. With 0, the learner's process does it.", least=0
@@ -65,6 +62,14 @@ class Config(Options):
     backend: str = option("process", "Where the workers run.", choices=BACKENDS)
     address: str | None = option(None, "The Ray cluster to join. By default, a local one starts.")
     device: str = option("cpu", "Where the learner runs: cpu, cuda, cuda:N, mps or auto.")
+    worker_device: str = option(
+        "cpu", "Where rollout workers run the policy: cpu, cuda, cuda:N, mps or auto."
+    )
+    capture: bool | None = option(
+        None,
+        "On CUDA, replay updates and the workers' forward passes as CUDA graphs. By default, this "
+        "is done when the algorithm, the network and the optimiser are all the package's own.",
+    )
     threads: int | None = option(
         None,
         "CPU threads for the learner. By default one, or the spare CPUs for a very large network.",
@@ -125,7 +130,7 @@ class Config(Options):
         10.0, "Seconds that an environment may take to close.", above=0, most=1e9
     )
     max_restarts: int = option(
-        3, "How many times in a row a failing worker is restarted before the run stops.", least=0
+        3, "How many times a worker that keeps failing is restarted before the run stops.", least=0
     )
 
     @classmethod
@@ -147,70 +152,35 @@ class Config(Options):
         """If so, nothing is retried and nothing has a time limit, which suits a debugger."""
         return self.workers == 0 or self.backend == "inline"
 
-    def live_values(self) -> dict[str, Any]:
+    @functools.cached_property
+    def live_names(self) -> list[str]:
         """The settings that may change during a run."""
-        return {k: getattr(self, k) for k, field in self.fields().items() if about(field)["live"]}
-
-    def plain_live_values(self) -> dict[str, Any]:
-        """Those that a snapshot carries to the workers."""
-        return _copied({k: v for k, v in self.live_values().items() if is_plain(v)})
-
-    def lr_factor(self, env_steps: int, horizon: int, until: int | None = None) -> float:
-        """The schedule's factor on the learning rate after ``env_steps``.
-
-        Args:
-            horizon: The largest ``max_steps`` that the run has been given, or 0.
-            until: The step to which training is about to continue, if that is known.
-        """
-        if self.lr_schedule == "constant":
-            return 1.0
-        length = self.schedule_steps or horizon or (PRESET_HORIZON if self.preset else 0)
-        if not length:
-            raise BadInput(
-                f"lr_schedule is {self.lr_schedule!r}, but nothing says over how many steps. Give "
-                "schedule_steps, or give train a max_steps."
-            )
-        if self.schedule_steps and (until or env_steps + 1) > length:
-            raise BadInput(
-                f"The learning rate reaches 0 at schedule_steps={length:,}, so nothing could be "
-                "learned after that step. Raise schedule_steps, or stop there with max_steps."
-            )
-        while length <= env_steps:  # training goes on with no new max_steps
-            length *= 2
-        return SCHEDULES[self.lr_schedule](env_steps / length)
+        return [name for name, field in self.fields().items() if about(field)["live"]]
 
     def freeze(self) -> None:
         """From now on, check each change, and refuse any that could not take effect."""
-        vars(self)["_fixed"] = {
-            k: getattr(self, k) for k in self.fields().keys() - self.live_values()
-        }
-        vars(self).update(_copied(vars(self)["_fixed"]))
-
-    def refuse_edits_in_place(self) -> None:
-        """Catch an edit such as ``config.env_kwargs["level"] = 2``, which assigns no attribute."""
-        for name, value in vars(self)["_fixed"].items():
-            if type(value) in (dict, list) and vars(self)[name] != value:
-                vars(self)[name] = _copied(value)
-                raise self._cannot_change(name)
+        vars(self)["_frozen"] = True
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if "_fixed" in vars(self):
-            field, trial = self.field(name), copy.copy(self)
-            del vars(trial)["_fixed"]
+        if "_frozen" in vars(self):
+            field = self.field(name)
+            trial = copy.copy(self)
+            del vars(trial)["_frozen"]
             setattr(trial, name, value)
             trial.__post_init__()
             value = getattr(trial, name)
             if not about(field)["live"] and value != getattr(self, name):
-                raise self._cannot_change(name)
+                raise self.cannot_change(name)
         super().__setattr__(name, value)
 
-    def _cannot_change(self, name: str) -> BadInput:
+    def cannot_change(self, name: str) -> BadInput:
         advice = "Start a new run." if name in self.shape else "Save, and restore with it."
-        advice += " To change running environments, use algo.call_envs." * (name == "env_kwargs")
+        if name == "env_kwargs":
+            advice += " To change running environments, use algo.call_envs."
         return BadInput(f"{name} cannot change in a live run. {advice}")
 
     def __post_init__(self) -> None:
-        for name in ("device", "init_from"):
+        for name in ("device", "worker_device", "init_from"):
             if isinstance(value := getattr(self, name), torch.device | os.PathLike):
                 setattr(self, name, str(value))
         super().__post_init__()
@@ -218,7 +188,8 @@ class Config(Options):
             raise BadInput(f"address is for backend='ray', but backend is {self.backend!r}.")
         on_cluster = self.backend == "ray" and (self.address or "RAY_ADDRESS" in os.environ)
         # Workers that mostly wait for a simulator can usefully outnumber the CPUs.
-        count, most = self.processes + 8 * (self.learners - 1), max(64, 8 * usable_cpus())
+        count = self.processes + 8 * (self.learners - 1)
+        most = max(64, 8 * usable_cpus())
         if count > most and not (on_cluster or under_torchrun()):
             raise BadInput(
                 f"These settings ask for {self.processes:,} workers on one machine with "
@@ -226,10 +197,3 @@ class Config(Options):
                 "workers, where each further learner counts as 8. Lower them and raise "
                 "envs_per_worker, or use several machines with torchrun or Ray."
             )
-
-
-def _copied(value: Any) -> Any:
-    """A copy of the dicts and lists in ``value``, which shares everything else with it."""
-    if type(value) is dict:
-        return {key: _copied(item) for key, item in value.items()}
-    return list(map(_copied, value)) if type(value) is list else value

@@ -1,21 +1,67 @@
-"""The learner: the network on its device, its optimisers, and the gradient step."""
+"""The learner: the network on its device, and the gradient step."""
 
+import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rlfleet.errors import BadInput, NotFinite
 from rlfleet.models.forward import Weights
-from rlfleet.training.optimizer import OptimizerFactory, QuickAdam, build_optimizer
-from rlfleet.training.options import is_plain
+from rlfleet.training.optimizer import StepControls
+from rlfleet.training.optimizer_set import OptimizerSet
 from rlfleet.training.team import Team
 
-#: For each group of parameters, by its name: the hyperparameters that the run's settings decide.
-Hyperparameters = Mapping[str, Mapping[str, Any]]
+Losses = Mapping[str, Any]
+
+
+class Deferred(MutableMapping[str, Any]):
+    """The losses ``function(batch)``, which are computed only when something reads them.
+
+    Given this, ``update`` may replay the whole update as a CUDA graph, and not call ``function``.
+    An override of ``update`` can still treat it as the dict of losses.
+    """
+
+    def __init__(self, function: Callable[[Any], Losses], batch: Any) -> None:
+        self.function = function
+        self.batch = batch
+        self.was_read = False
+
+    @functools.cached_property
+    def _losses(self) -> dict[str, Any]:
+        self.was_read = True
+        return dict(self.function(self.batch))
+
+    def __getitem__(self, name: str) -> Any:
+        return self._losses[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._losses[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._losses[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._losses)
+
+    def __len__(self) -> int:
+        return len(self._losses)
+
+    def __or__(self, other: Losses) -> dict[str, Any]:
+        return {**self, **other}
+
+
+class Report(NamedTuple):
+    """Named numbers that are still on the device, and the learner's version when they were made."""
+
+    names: list[str]
+    values: Tensor
+    version: int
+    known: dict[str, float] = {}  # further numbers, which the host already has
 
 
 class Learner:
@@ -30,153 +76,144 @@ class Learner:
     """
 
     def __init__(
-        self,
-        network: nn.Module,
-        device: torch.device,
-        group_of: Callable[[str], str],
-        hyperparameters: Hyperparameters,
-        factory: OptimizerFactory | None = None,
-        separate: Sequence[str] = (),
+        self, network: nn.Module, device: torch.device, optimizers: OptimizerSet, team: Team
     ) -> None:
-        self.network, self.device, self.factory = network.to(device), device, factory
-        self.version, self.lr_factor, self.max_grad_norm = 0, 1.0, math.inf
-        self.names: dict[Tensor, str] = {p: name for name, p in network.named_parameters()}
-        self.group_of, self.applied = group_of, hyperparameters
-        if not any(p.requires_grad for p in self.names):
-            raise BadInput("The model has no parameters to train.")
-        # Frozen parameters go into the optimisers too, so that they can be unfrozen later.
-        groups: dict[str, dict[str, list[Tensor]]] = {}
-        for p, name in self.names.items():
-            p.data = p.data.contiguous()  # the fused kernel takes no other layout
-            owner = next((part for part in separate if f"{name}.".startswith(f"{part}.")), "")
-            groups.setdefault(owner, {}).setdefault(group_of(name), []).append(p)
-        self.optimizers: dict[str, Optimizer] = {}
-        for owner, members in groups.items():
-            own = [{"params": members[k], **v} for k, v in hyperparameters.items() if k in members]
-            if factory:
-                own = [{"params": group["params"], "lr": group["lr"]} for group in own]
-            self.optimizers[owner] = build_optimizer(factory, own) if factory else QuickAdam(own)
-        self.unedited = self._editable()
+        self.network = network
+        self.device = device
+        self.optimizers = optimizers
+        self.optimizer: Optimizer = optimizers.get("") or next(iter(optimizers.values()))
+        self.team = team
+        # If the state dict is just the parameters, there is no need to build it for each snapshot.
+        named = dict(network.named_parameters())
+        self.only_parameters = named if list(named) == list(network.state_dict()) else None
+        self.version = 0
+        self.lr_factor = 1.0
+        self.max_grad_norm = math.inf
+        self.reports: list[Report] = []
+        # This is NaN from the first update that is not finite until the reports are read.
+        self.poison = torch.zeros((), device=device)
+        # Only the default Adam can clip and skip a step by itself, and not on Apple's GPUs.
+        self.steps_on_device = not optimizers.factory and device.type != "mps"
 
-    @property
-    def optimizer(self) -> Optimizer:
-        return self.optimizers.get("") or next(iter(self.optimizers.values()))
+    def update(self, losses: Losses, owner: str = "") -> None:
+        """Take one step of the optimiser ``owner`` on ``losses["total"]``."""
+        if isinstance(losses, Deferred) and not losses.was_read:
+            losses = losses.function(losses.batch)
+        names, values = self.backward(losses, owner)
+        self.step(values, owner)
+        self.reports.append(Report(names, values, self.version))
+        self.version += 1
 
-    def configure(self, hyperparameters: Hyperparameters) -> None:
-        """Apply the settings that have changed. What the user or a scheduler set stays as it is."""
-        for i, group in enumerate(self._groups()):
-            kind = self.group_of(self.names[group["params"][0]])
-            for key, value in hyperparameters[kind].items():
-                if value != self.applied[kind][key]:
-                    if self.factory and key != "lr":
-                        raise BadInput(
-                            "momentum and adam_epsilon apply only to the default optimiser. Set "
-                            "them back, and edit algo.learner.optimizer.param_groups instead."
-                        )
-                    group[key] = self.unedited[i, key] = value
-        self.applied = hyperparameters
+    def backward(self, losses: Losses, owner: str) -> tuple[list[str], Tensor]:
+        """Compute the gradients. Return the losses' names and values, and last the gradient's norm.
 
-    def step(self, losses: Mapping[str, Tensor], team: Team, owner: str = "") -> dict[str, float]:
-        """Take one step of an optimiser on ``losses["total"]``, and return the losses as floats.
-
-        Parameters that are frozen, or that the loss does not depend on, are left alone.
+        Parameters that are frozen, or that the loss does not depend on, get no gradient.
         """
         if not isinstance(losses, Mapping) or "total" not in losses:
             raise BadInput(
-                'A loss is a dict of scalar tensors. The one named "total" is minimised.'
+                'update takes a dict of scalar tensors, and minimises the one named "total". It '
+                "also takes Deferred(loss_function, batch), where the function returns that dict."
             )
-        optimizer = self.optimizers[owner]
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        scalars = {name: self._scalar(value) for name, value in losses.items()}
+        scalars = [
+            x if type(x) is Tensor and not x.ndim else self._scalar(x) for x in losses.values()
+        ]
+        parameters = [p for group in self.optimizers[owner].param_groups for p in group["params"]]
         for p in parameters:
             p.grad = None
-        if not (trainable := [p for p in parameters if p.requires_grad]):
+        trainable = [p for p in parameters if p.requires_grad]
+        if not trainable:
             raise BadInput("Every parameter is frozen, so there is nothing to train.")
         losses["total"].backward(inputs=trainable)
-        scalars = team.average_gradients(trainable, scalars)
-        gradients = [p.grad for p in trainable if p.grad is not None]
-        scalars["grad_norm"] = torch.cat([g.reshape(-1) for g in gradients]).norm()
-        # One transfer from the device serves both the report and the check.
-        report = dict(zip(scalars, torch.stack([*scalars.values()]).cpu().tolist(), strict=True))
-        if bad := {name: value for name, value in report.items() if not math.isfinite(value)}:
-            raise NotFinite(
-                f"The loss is NaN or infinite at update {self.version + 1}: {bad}. The weights "
-                "are unchanged. Check the model, the learning rate and the size of the inputs."
-            )
-        if report["grad_norm"] > self.max_grad_norm:
-            for gradient in gradients:
-                gradient.mul_(self.max_grad_norm / report["grad_norm"])
-        # Our factor applies during the step only, so that it combines with the user's scheduler.
-        rates = [(group, group["lr"]) for group in optimizer.param_groups if self.lr_factor != 1]
-        for group, lr in rates:
-            group["lr"] = lr * self.lr_factor
-        optimizer.step()
-        for group, lr in rates:
-            group["lr"] = lr
-        self.version += 1
-        return {f"{owner}/{k}" if owner else k: value for k, value in report.items()}
+        names = [f"{owner}/{name}" if owner else name for name in (*losses, "grad_norm")]
+        with torch.no_grad():
+            scalars = self.team.average_gradients(trainable, scalars)
+            gradient = torch.cat([p.grad.ravel() for p in trainable if p.grad is not None])
+            return names, torch.stack([*scalars, torch.linalg.vector_norm(gradient)]).float()
 
-    def weights(self) -> Weights:
-        """A copy of the network's ``state_dict`` in NumPy, which any worker can read."""
-        return {  # NumPy has no bfloat16, and float32 holds it exactly
-            name: w.to(
-                "cpu", torch.float32 if w.dtype == torch.bfloat16 else None, copy=True
-            ).numpy()
-            for name, w in self.network.state_dict().items()
+    def step(self, values: Tensor, owner: str) -> None:
+        """Clip the gradients and step, unless these or any earlier ``values`` were not finite."""
+        optimizer: Any = self.optimizers[owner]
+        groups = optimizer.param_groups
+        self.poison += (0 * values).sum()  # zero times infinity is NaN too
+        divisor = (values[-1] / self.max_grad_norm).clamp(min=1)
+        if self.steps_on_device:
+            rates = [self.variable(lambda g=g: g["lr"] * self.lr_factor) for g in groups]
+            controls = [StepControls(rates, divisor, self.poison.isnan().float())]
+        elif self.poison.isnan():
+            return
+        else:
+            controls = []
+            for p in (p for group in groups for p in group["params"] if p.grad is not None):
+                p.grad /= divisor
+        # Our factor applies during the step only, so that it combines with the user's scheduler.
+        unscaled = [group["lr"] for group in groups]
+        for group in groups:
+            group["lr"] = group["lr"] * self.lr_factor
+        try:
+            optimizer.step(*controls)
+        finally:
+            for group, lr in zip(groups, unscaled, strict=True):
+                group["lr"] = lr
+
+    def variable(self, read: Callable[..., float]) -> Tensor:
+        """``read()`` as a tensor on the device. A captured update reads it before each replay."""
+        return torch.full((), read(), dtype=torch.float32, device=self.device)
+
+    def report(self, names: list[str], values: Tensor) -> None:
+        """Add numbers from outside any loss to this iteration's result."""
+        self.reports.append(Report(names, values, self.version))
+
+    def read_reports(self) -> list[dict[str, float]]:
+        """Fetch the reports from the device in one transfer, and raise if one is not finite."""
+        reports, self.reports = self.reports, []
+        if not reports:
+            return []
+        numbers = iter(torch.cat([report.values for report in reports]).cpu().tolist())
+        rows = [dict(zip(r.names, numbers, strict=False)) | r.known for r in reports]
+        for report, row in zip(reports, rows, strict=True):
+            if bad := {name: value for name, value in row.items() if not math.isfinite(value)}:
+                self.version = report.version  # this update and all later ones were skipped
+                self.poison.zero_()
+                raise NotFinite(
+                    f"The loss is NaN or infinite at update {self.version + 1}: {bad}. The weights "
+                    "are unchanged. Check the model, the learning rate and the size of the inputs."
+                )
+        return rows
+
+    def weights(self, copy: bool = True) -> Weights:
+        """The network's ``state_dict`` in NumPy, which any worker can read.
+
+        Without ``copy``, the arrays may share their memory with the network.
+        """
+        state = self.only_parameters or self.network.state_dict()
+        # NumPy has no bfloat16, and float32 holds it exactly.
+        tensors = {
+            name: w.detach().float() if w.dtype == torch.bfloat16 else w.detach()
+            for name, w in state.items()
         }
+        if self.device.type == "cpu":
+            return {name: w.numpy().copy() if copy else w.numpy() for name, w in tensors.items()}
+        # Each transfer waits for the device, so the tensors of each type go together.
+        arrays: dict[str, np.ndarray] = {}
+        for dtype in {w.dtype for w in tensors.values()}:
+            alike = {name: w for name, w in tensors.items() if w.dtype == dtype}
+            flat = torch.cat([w.reshape(-1) for w in alike.values()]).cpu()
+            parts = zip(alike, flat.split([w.numel() for w in alike.values()]), strict=True)
+            arrays |= {name: part.view(alike[name].shape).numpy() for name, part in parts}
+        return {name: arrays[name] for name in state}
 
     def state_dict(self) -> dict[str, Any]:
         """The number of updates, each parameter's optimiser state, and the user's edits."""
-        states = (item for each in self.optimizers.values() for item in each.state.items())
-        pairs = {key: (self.unedited.get(key), now) for key, now in self._editable().items()}
-        return {
-            "updates": self.version,
-            "class": self.factory and type(self.optimizer).__name__,
-            "moments": {self.names[p]: state for p, state in states if p in self.names},
-            "edits": {key: pair for key, pair in pairs.items() if pair[0] != pair[1]},
-        }
+        return {"updates": self.version, **self.optimizers.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take what ``state_dict`` returned. A parameter that has no saved state starts afresh."""
-        kind, now = state["class"], self.factory and type(self.optimizer).__name__
-        if kind != now:
-            raise BadInput(
-                f"This run's optimizer was {kind or 'the default'}, and a checkpoint holds no "
-                f"code. Pass the same one as optimizer=... or --optimizer, not "
-                f"{now or 'the default'}. To change it, start a new run with init_from."
-            )
+        self.optimizers.load_state_dict(state)
         self.version = state["updates"]
-        # An edit gives way if the value that it replaced has changed, as in restore(path, lr=...).
-        edits = {k: new for k, (old, new) in state["edits"].items() if self.unedited.get(k) == old}
-        values = self.unedited | edits
-        for i, group in enumerate(self._groups()):
-            group.update({key[1]: value for key, value in values.items() if key[0] == i})
-        for optimizer in self.optimizers.values():
-            for group in optimizer.param_groups:
-                for p in group["params"]:
-                    p.requires_grad_(values["trainable", self.names[p]])
-                    for key, value in state["moments"].get(self.names[p], {}).items():
-                        # Torch keeps step counts on the CPU, except for its fused kernels.
-                        on_cpu = key == "step" and not (
-                            group.get("fused") or group.get("capturable")
-                        )
-                        if isinstance(value, Tensor):
-                            value = value.to("cpu" if on_cpu else p.device, copy=True)
-                        optimizer.state[p][key] = value
-
-    def _groups(self) -> list[dict[str, Any]]:
-        return [group for each in self.optimizers.values() for group in each.param_groups]
-
-    def _editable(self) -> dict[tuple[Any, str], Any]:
-        """What a user can change in place: each group's hyperparameters, and what is trainable."""
-        found: dict[Any, Any] = {("trainable", n): p.requires_grad for p, n in self.names.items()}
-        for i, group in enumerate(self._groups()):
-            found |= {(i, key): value for key, value in group.items() if is_plain(value)}
-        return found
 
     def _scalar(self, value: Any) -> Tensor:
         if not isinstance(value, Tensor):
             return torch.full((), float(value), device=self.device)
         if value.numel() != 1:
             raise BadInput(f"A loss has the shape {list(value.shape)}. Take its mean.")
-        return value.detach().reshape(())
+        return value.reshape(())

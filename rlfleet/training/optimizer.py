@@ -1,17 +1,30 @@
-"""The default optimiser, and the checks of a user's own."""
+"""The default optimiser."""
 
-import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.adam import adam
 
-from rlfleet.errors import BadInput
-
 Groups = list[dict[str, Any]]
-OptimizerFactory = Callable[[Groups], Optimizer]
+
+ADAM_STATE = "exp_avg", "exp_avg_sq", "step"
+
+
+class StepControls(NamedTuple):
+    """Scalar tensors that steer a step on the device, so that the host need not wait for it.
+
+    Attributes:
+        learning_rates: One for each parameter group.
+        divisor: The gradients are divided by this, which clips them.
+        skip: 1.0 to change nothing, or 0.0 to take the step.
+    """
+
+    learning_rates: Sequence[Tensor]
+    divisor: Tensor
+    skip: Tensor
 
 
 class QuickAdam(Optimizer):
@@ -29,48 +42,20 @@ class QuickAdam(Optimizer):
         self.param_groups.append(self.defaults | group)
 
     @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        for group in self.param_groups:
+    def step(self, controls: StepControls | None = None) -> None:  # type: ignore[override]
+        for i, group in enumerate(self.param_groups):
             used = [p for p in group["params"] if p.grad is not None]
-            for p in used:
-                if not self.state[p]:
-                    zeros = (
-                        torch.zeros_like(p),
-                        torch.zeros_like(p),
-                        torch.zeros((), device=p.device),
-                    )
-                    self.state[p] = dict(zip(ADAM_STATE, zeros, strict=True))
-            means, squares, steps = ([self.state[p][key] for p in used] for key in ADAM_STATE)
+            states = [self.state[p] or self._first_state(p) for p in used]
+            means, squares, steps = ([state[key] for state in states] for key in ADAM_STATE)
             options = {k: group[k] for k in ("lr", *self.defaults) if k != "betas"}
             options["beta1"], options["beta2"] = group["betas"]
+            if controls:
+                options["lr"] = controls.learning_rates[i]
+                options["grad_scale"] = controls.divisor
+                options["found_inf"] = controls.skip
             adam(used, [p.grad for p in used], means, squares, [], steps, **options)
 
-
-ADAM_STATE = "exp_avg", "exp_avg_sq", "step"
-
-
-def build_optimizer(factory: OptimizerFactory, groups: Groups) -> Optimizer:
-    """Call a user's function, and check that the learner can use the optimiser that it returns."""
-    wanted = "optimizer must be a function from parameter groups to a torch.optim optimiser"
-    try:
-        made = factory(groups)
-    except (TypeError, ValueError) as error:
-        raise BadInput(
-            f"{wanted}, such as torch.optim.RMSprop. Calling it raised {error!r}."
-        ) from error
-    if not isinstance(made, Optimizer) or isinstance(
-        made, torch.optim.LBFGS | torch.optim.SparseAdam
-    ):
-        raise BadInput(
-            f"{wanted} that needs one dense gradient for each step. This one returned a "
-            f"{type(made).__name__}."
-        )
-    # The groups' own learning rates would silently override one that the optimiser was given.
-    given = made.defaults.get("lr")
-    unset = getattr(inspect.signature(type(made)).parameters.get("lr"), "default", given)
-    if given is not unset and all(g.get("initial_lr", g["lr"]) != given for g in made.param_groups):
-        raise BadInput(
-            f"The optimizer was given lr={given}, but its parameter groups already hold the run's "
-            f"learning rate. Pass lr={given} to the algorithm instead."
-        )
-    return made
+    def _first_state(self, p: Tensor) -> dict[str, Tensor]:
+        zeros = torch.zeros_like(p), torch.zeros_like(p), torch.zeros((), device=p.device)
+        self.state[p] = dict(zip(ADAM_STATE, zeros, strict=True))
+        return self.state[p]

@@ -1,14 +1,12 @@
-"""The interface between an algorithm and its learners, and its behaviour with only one."""
+"""What an iteration asks of the run's learners, and the answers when there is only one."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TypeVar
 
 from torch import Tensor
 
 from rlfleet.experience.steps import Fragment
-
-if TYPE_CHECKING:
-    from rlfleet.training.algorithm import Algorithm
+from rlfleet.training.metrics import Metrics
 
 T = TypeVar("T")
 
@@ -21,8 +19,8 @@ class Team:
         size: The number of learners.
     """
 
-    rank, size = 0, 1
-    local_size = 1  # the number of learners on this machine
+    rank = 0
+    size = 1
 
     def gather(self, value: T, stage: str = "gather") -> list[T]:
         """Every learner's ``value``, by rank. They must all call this at the same point."""
@@ -46,29 +44,10 @@ class Team:
         """Turn ``means`` over this learner's ``valid`` steps into means over all learners."""
         return means
 
-    def average_gradients(
-        self, parameters: Sequence[Tensor], losses: dict[str, Tensor]
-    ) -> dict[str, Tensor]:
+    def average_gradients(self, parameters: Sequence[Tensor], losses: list[Tensor]) -> list[Tensor]:
         """Average the gradients over the learners, in place, and return the averaged losses."""
         return losses
 
-    def start(self, algo: "Algorithm") -> None:
-        """Start the other learners."""
-
-    def begin_iteration(self, algo: "Algorithm") -> None:
-        """Have the other learners start an iteration from this learner's state."""
-
-    def end_iteration(self, algo: "Algorithm", workers_alive: int) -> int:
-        """Add the other learners' counters and faults to ours, and count all the workers."""
+    def end_iteration(self, metrics: Metrics, workers_alive: int) -> int:
+        """Add the other learners' counts to ``metrics``, and count all the workers."""
         return workers_alive
-
-    def ask_others(self, method: str, *args: Any) -> list[Any]:
-        """Between iterations: call a method of the other learners' algorithms."""
-        return []
-
-    def pids(self, role: str) -> list[int]:
-        """The process ids of the other learners on this machine, or of their workers."""
-        return []
-
-    def close(self) -> None:
-        """Stop the other learners."""

@@ -1,12 +1,10 @@
 """A worker that is an ordinary object in this process, for debuggers and exact repeats."""
 
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from rlfleet.workers.shared_state import Broadcast, PoolState
 from rlfleet.workers.waiting import InterruptibleFuture, interruptible
-
-if TYPE_CHECKING:
-    from rlfleet.workers.pool import Pool
 
 
 class InlineWorker:
@@ -18,12 +16,13 @@ class InlineWorker:
     unfinished = 0
     seen_broadcast: object = None
 
-    def __init__(self, pool: "Pool", index: int) -> None:
+    def __init__(self, pool: PoolState, index: int) -> None:
         self.pool = pool
         self.target = pool.factory(index, 0)
 
-    def submit(self, method: str, *args: Any) -> Future[Any]:
-        future, latest = InterruptibleFuture(), self.pool.latest_broadcast
+    def submit(self, method: str, *args: Any, after: Broadcast | None = None) -> Future[Any]:
+        future = InterruptibleFuture()
+        latest = after or self.pool.latest_broadcast
         with interruptible():
             if latest and latest is not self.seen_broadcast:
                 getattr(self.target, latest.method)(*latest.args)

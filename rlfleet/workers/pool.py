@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import functools
 import itertools
 import math
 import threading
@@ -10,14 +9,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
 from typing import Any, Self
 
 from rlfleet.errors import WorkerError
 from rlfleet.workers.backends import Backend, WorkerLost
-from rlfleet.workers.host import Message, encode
+from rlfleet.workers.host import encode
 from rlfleet.workers.inline import InlineWorker
 from rlfleet.workers.remote import RemoteWorker
+from rlfleet.workers.shared_state import Broadcast, PoolState
 from rlfleet.workers.waiting import Finished, waiting_for
 
 Worker = InlineWorker | RemoteWorker
@@ -25,19 +24,7 @@ Worker = InlineWorker | RemoteWorker
 START_S = 120.0  # The least default time for a start, since imports are slow on a busy machine.
 
 
-@dataclass
-class Broadcast:
-    """A call that every worker makes before its next one. It is pickled once for all of them."""
-
-    method: str
-    args: tuple[Any, ...]
-
-    @functools.cached_property
-    def encoded(self) -> Message:
-        return encode(self.method, *self.args)
-
-
-class Pool:
+class Pool(PoolState):
     """A group of ``size`` objects, each built by ``factory(index, generation)`` in its own process.
 
     If a worker raises, dies or hangs, it is replaced, the call is made again on the replacement,
@@ -57,6 +44,8 @@ class Pool:
             default is ``timeout``, and at least 120 seconds.
         close_timeout: The limit on one object's ``close`` method, in seconds.
         first: The index of the first worker.
+        shows_progress: Says whether a result shows that the worker gets somewhere between its
+            faults, as a fragment with a finished episode does.
     """
 
     def __init__(
@@ -72,12 +61,18 @@ class Pool:
         start_timeout: float | None = None,
         close_timeout: float = 10.0,
         first: int = 0,
+        shows_progress: Callable[[Any], Any] | None = None,
     ) -> None:
-        self.factory, self.name, self.max_restarts = factory, name, max_restarts
-        self.timeout, self.close_timeout = timeout, close_timeout
-        self.start_timeout = start_timeout or max(timeout, START_S)
-        self.faults = [] if faults is None else faults
-        self.latest_broadcast: Broadcast | None = None
+        super().__init__(
+            factory=factory,
+            name=name,
+            timeout=timeout,
+            start_timeout=start_timeout or max(timeout, START_S),
+            close_timeout=close_timeout,
+            max_restarts=max_restarts,
+            faults=[] if faults is None else faults,
+            shows_progress=shows_progress,
+        )
         self.workers: list[Worker] = []
         indices = range(first, first + size)
         try:
@@ -120,7 +115,8 @@ class Pool:
         """
         results: dict[int, Any] = {}
         while missing := [i for i in range(len(arguments)) if i not in results]:
-            finished, positions = Finished(), {}
+            finished = Finished()
+            positions = {}
             for i, worker in zip(missing, itertools.cycle(self.alive)):
                 future = worker.submit(method, *arguments[i])
                 positions[future] = i
@@ -177,7 +173,9 @@ class Stream:
     def __init__(
         self, pool: Pool, method: str, *args: Any, ahead: int = 0, limit: float = math.inf
     ) -> None:
-        self.pool, self.call, self.limit = pool, (method, *args), limit
+        self.pool = pool
+        self.call = (method, *args)
+        self.limit = limit
         self.finished = Finished()
         self.owners: dict[Future[Any], Worker] = {}
         self.results: list[Any] = []  # These are kept for the next take if one is interrupted.
@@ -198,7 +196,8 @@ class Stream:
         self.limit = max(self.limit, count)
         self._submit()
         while len(self.results) < count:
-            if self.finished.wait(2 + 2 * max(w.longest_call for w in self.pool.workers)):
+            patience = 2 + 2 * max(worker.longest_call for worker in self.pool.workers)
+            if self.finished or self.finished.wait(patience):
                 future = self.finished.popleft()
                 self.idle.append(self.owners.pop(future))
                 with contextlib.suppress(WorkerLost):

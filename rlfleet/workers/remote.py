@@ -5,26 +5,24 @@ import queue
 import threading
 import time
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from rlfleet.errors import WorkerError
-from rlfleet.workers.backends import Backend, WorkerLost
+from rlfleet.workers.backends import Backend, Connection, WorkerLost
+from rlfleet.workers.health import Health
 from rlfleet.workers.host import Host, Message, decode, encode
 from rlfleet.workers.sending import NAMES, Script
+from rlfleet.workers.shared_state import Broadcast, PoolState
 from rlfleet.workers.waiting import InterruptibleFuture, log, waiting_for
 
-if TYPE_CHECKING:
-    from rlfleet.workers.pool import Pool
-
-# A worker's earlier faults are forgotten once it has returned this many results since the last
-# one, or has returned at least one and has run for this long.
-HEALTHY_RESULTS = 30
-HEALTHY_S = 600.0
-# A process that dies after doing some work may have been killed from outside, through no fault of
-# its own, so its death counts as only this fraction of a fault.
-DEATH_WEIGHT = 0.25
 # When the pool closes, a call that is under way gets twice the longest so far, plus at most this.
 CALL_GRACE_S = 10.0
+
+
+class Call(NamedTuple):
+    future: Future[Any]
+    message: Message
+    after: Broadcast | None
 
 
 class RemoteWorker:
@@ -35,19 +33,20 @@ class RemoteWorker:
         lost: Whether it has died and will not be replaced.
     """
 
-    def __init__(self, pool: "Pool", index: int, backend: Backend) -> None:
-        self.pool, self.index, self.backend = pool, index, backend
+    def __init__(self, pool: PoolState, index: int, backend: Backend) -> None:
+        self.pool = pool
+        self.index = index
+        self.backend = backend
         self.generation = self.submitted = self.finished = 0
-        self.built = self.lost = self.timed_out = False
+        self.built = self.lost = self.timed_out = self.detached = False
         self.seen_broadcast: object = None
         self.start_error: Exception | None = None
-        self.tries = self.results = 0  # Faults since it was healthy, and results since a fault.
-        self.fault_score = self.longest_call = 0.0
-        self.last_fault = time.monotonic()
+        self.health = Health()
+        self.longest_call = 0.0
         self.stopped_at = math.inf
         # For the request under way: when it began, its limit, and its limit once the pool closes.
         self.timing = math.inf, 0.0, 0.0
-        self.calls: queue.SimpleQueue[tuple[Future[Any], Message] | None] = queue.SimpleQueue()
+        self.calls: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
         self.connection = backend.connect()
         self.thread = threading.Thread(target=self._serve, daemon=True)
         self.thread.start()
@@ -65,12 +64,15 @@ class RemoteWorker:
     def stopping(self) -> bool:
         return self.stopped_at < math.inf
 
-    def submit(self, method: str, *args: Any) -> Future[Any]:
-        """Queue a call of one of the object's methods."""
+    def submit(self, method: str, *args: Any, after: Broadcast | None = None) -> Future[Any]:
+        """Queue a call of one of the object's methods.
+
+        It follows the broadcast ``after``, or by default whichever is the latest when it starts.
+        """
         if self.stopping:
             raise WorkerError(f"{self} has been stopped.")
         future = InterruptibleFuture()
-        self.calls.put((future, encode(method, *args)))
+        self.calls.put(Call(future, encode(method, *args), after))
         self.submitted += 1
         return future
 
@@ -78,6 +80,13 @@ class RemoteWorker:
         """Drop the queued calls, and start closing the object. This does not wait."""
         self.stopped_at = time.monotonic()
         self.calls.put(None)
+
+    def detach(self) -> Connection:
+        """Stop, but leave the process running, and return its connection for another pool."""
+        self.detached = True
+        self.stop()
+        self.thread.join()
+        return self.connection
 
     def kill_if_overdue(self) -> None:
         """End a request that has run out of time, by closing its connection."""
@@ -92,21 +101,22 @@ class RemoteWorker:
             self._build()
         except Exception as error:
             self.start_error = error  # The first call deals with it, since it has a caller to tell.
-        for future, call in iter(self.calls.get, None):
+        for call in iter(self.calls.get, None):
             try:
                 result = self._call(call)
             except Exception as error:
                 self.finished += 1
-                future.set_exception(error)
+                call.future.set_exception(error)
             else:
                 self.finished += 1
-                future.set_result(result)
+                call.future.set_result(result)
         if self.start_error:
             log.warning("%s %s before it had started.", self, _describe(self.start_error))
-        self._close_object()
-        self.connection.close()
+        if not self.detached:
+            self._close_object()
+            self.connection.close()
 
-    def _call(self, call: Message) -> Any:
+    def _call(self, call: Call) -> Any:
         """Make a call, on as many replacements as it takes."""
         while not (self.lost or self.stopping):
             try:
@@ -133,12 +143,15 @@ class RemoteWorker:
             with waiting_for(f"{self} to {stage}"):
                 setting = f"(start_timeout), trying to {stage}"
                 self._request([call], pool.start_timeout, pool.close_timeout, setting)
-        self.built, self.seen_broadcast = True, None
+        self.built = True
+        self.seen_broadcast = None
 
-    def _attempt(self, call: Message) -> Any:
-        pool, began = self.pool, time.monotonic()
+    def _attempt(self, call: Call) -> Any:
+        pool = self.pool
+        began = time.monotonic()
         # Read the broadcast only now, so that a call that waited in the queue gets the latest.
-        latest, calls = pool.latest_broadcast, [call]
+        latest = call.after or pool.latest_broadcast
+        calls = [call.message]
         if latest and latest is not self.seen_broadcast:
             calls.insert(0, latest.encoded)
         self.seen_broadcast = latest
@@ -146,11 +159,13 @@ class RemoteWorker:
         result = self._request(calls, pool.timeout, grace, "(worker_timeout)")
         self.longest_call = max(self.longest_call, time.monotonic() - began)
         # A job that runs in slices returns None until it is done, and a fault undoes those slices.
-        self.results += result is not None
+        if result is not None:
+            self.health.add_result(bool(pool.shows_progress and pool.shows_progress(result)))
         return result
 
     def _request(self, calls: list[Message], limit: float, grace: float, setting: str) -> Any:
-        self.timed_out, self.timing = False, (time.monotonic(), limit, grace)
+        self.timed_out = False
+        self.timing = time.monotonic(), limit, grace
         try:
             return decode(self.connection.request(calls))
         except ConnectionError as error:
@@ -162,7 +177,9 @@ class RemoteWorker:
     def _close_object(self) -> None:
         if not self.built:
             return
-        self.built, timeout, began = False, self.pool.close_timeout, time.monotonic()
+        self.built = False
+        timeout = self.pool.close_timeout
+        began = time.monotonic()
         try:
             # The host enforces the limit itself. Ours is for a process that is frozen.
             self._request([encode(Host.close, timeout, self.stopping)], timeout + 1, math.inf, "")
@@ -179,31 +196,23 @@ class RemoteWorker:
         if self.stopping:
             why = "a call outlasted close_timeout" if self.timed_out else error
             self._report(f"was cut short before it could close ({why})")
-        elif self._count_fault(DEATH_WEIGHT if self.results and not self.timed_out else 1):
+        elif self.health.add_fault(self.pool.max_restarts, died=not self.timed_out):
             self.lost = True
-            raise WorkerError(f"{self} {error}, and {self.tries} tries in a row have failed.")
+            raise WorkerError(
+                f"{self} {error}, and {self.health.tries} tries in a row have failed."
+            )
         else:
             self.lost = not self._reconnect()
             self._report(str(error), replaced=not self.lost)
 
     def _after_exception(self, error: WorkerError) -> None:
-        if self._count_fault(1):
-            raise WorkerError(f"{self} failed on try {self.tries}:\n\n{error}") from None
+        if self.health.add_fault(self.pool.max_restarts, died=False):
+            raise WorkerError(f"{self} failed on try {self.health.tries}:\n\n{error}") from None
         self._close_object()
         if not self.stopping:
             # A new process also cures a leak. Where there is none, the old one builds a new object.
             self._reconnect()
             self._report(_describe(error), replaced=True)
-
-    def _count_fault(self, weight: float) -> bool:
-        """Count a fault, and return whether it is one too many."""
-        now = time.monotonic()
-        if self.results >= HEALTHY_RESULTS or self.results and now - self.last_fault >= HEALTHY_S:
-            self.fault_score = self.tries = 0
-        self.results, self.last_fault = 0, now
-        self.tries += 1
-        self.fault_score += weight
-        return self.fault_score > self.pool.max_restarts
 
     def _reconnect(self) -> bool:
         """Move to a new process, and return whether the back end could start one."""

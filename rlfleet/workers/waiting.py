@@ -47,6 +47,12 @@ def cancel_stop() -> None:
     _state.stop_requested = False
 
 
+def stop_if_requested() -> None:
+    """Mark a point at which it is safe to stop."""
+    if _state.stop_requested:
+        raise Stop
+
+
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
     """Mark a block that :func:`request_stop` may end at any point. Blocks can be nested."""

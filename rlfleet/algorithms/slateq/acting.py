@@ -13,10 +13,9 @@ from rlfleet.algorithms.slateq import slates
 from rlfleet.envs.spaces import byte_scale, categories, layout_of
 from rlfleet.errors import BadInput, NotFinite
 from rlfleet.models.acting import Snapshot
-from rlfleet.models.arrays import Array, cast, one_hot
 from rlfleet.models.distributions import Rng
 from rlfleet.models.forward import Forward, NumpyMLP, Weights
-from rlfleet.nested import Nest
+from rlfleet.nested import Array, Nest, cast, one_hot
 
 EXPECTED = """SlateQ expects, for slates of K items from C candidates:
   action_space = MultiDiscrete([C] * K)

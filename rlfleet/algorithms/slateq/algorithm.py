@@ -1,6 +1,7 @@
 """SlateQ, from Ie et al. (2019), arXiv 1905.12767."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from rlfleet import nested
+from rlfleet.algorithms.off_policy import OffPolicy
 from rlfleet.algorithms.slateq import slates
 from rlfleet.algorithms.slateq.acting import SlateActor, odds
 from rlfleet.algorithms.slateq.network import ItemValues
@@ -19,15 +21,12 @@ from rlfleet.experience.steps import Steps, rows
 from rlfleet.models.acting import Actor
 from rlfleet.models.custom import ModelFactory
 from rlfleet.models.normalizer import Moments
-from rlfleet.models.targets import follow, target_copy
+from rlfleet.models.targets import target_copy
 from rlfleet.returns import gae
-from rlfleet.training.algorithm import Algorithm, iteration
+from rlfleet.training.checked_fields import option
 from rlfleet.training.config import Config
-from rlfleet.training.fleet import Fleet
-from rlfleet.training.memory_check import StepsHeld
-from rlfleet.training.metrics import Result
-from rlfleet.training.options import option
-from rlfleet.workers.pool import Stream
+from rlfleet.training.core import PoolStarter, StepsHeld
+from rlfleet.training.sampler import BatchSize
 
 _OPTIMIZERS = tuple(slates.OPTIMIZERS)
 
@@ -95,7 +94,7 @@ class SlateQConfig(Config):
         return math.ceil(steps / self.fragment_length)
 
 
-class SlateQ(Algorithm):
+class SlateQ(OffPolicy):
     """Learns what users click and what each click is worth, and shows the best slate.
 
     Args:
@@ -109,28 +108,16 @@ class SlateQ(Algorithm):
     config_class = SlateQConfig
     config: SlateQConfig
     network: ItemValues
-    saved = ("target_network", "reward_moments")
+    saved = ("reward_moments",)
 
-    @iteration
-    def training_iteration(self) -> Result:
-        """Store fresh steps, learn from replay, and return a :doc:`result </reference/results>`."""
-        config, count = self.config, self.config.fragments_per_iteration
-        self.stream.limit = self.fragments_left(count, config.fragment_length)
-        with self.waiting():
-            fragments = self.stream.take(count)
-        self.record(fragments)
-        with self.timers("batch"):
-            for fragment in fragments:
-                self.remember(fragment.steps)
+    def replay_batches(self) -> Iterator[Steps]:
+        config = self.config
         for _ in range(config.batches_per_iteration):
             with self.timers("batch"):
                 batch = self.replay.sample(config.sequences(config.batch_size), self.rng)
-            with self.timers("learn"):
-                self.update(self.loss(self.to_device(batch)))
-                follow(self.target_network, self.network, config.tau)
-                self.metrics.trained_steps += int(batch.valid.sum())
-        self.broadcast()
-        return self.result()
+                on_device = self.to_device(batch)
+            yield on_device
+            self.metrics.trained_steps += int(batch.valid.sum())
 
     def loss(self, batch: Steps) -> dict[str, Tensor]:
         targets = self.targets(batch)
@@ -145,16 +132,15 @@ class SlateQ(Algorithm):
         choice_losses = weights.sum(1).log1p() - (clicks * weights.log()).sum(1)
 
         weights_of_mean = valid / valid.sum().clamp(min=1)  # a mean that skips filler steps
-        value, choice = (
-            (weights_of_mean * errors.square()).sum(),
-            (weights_of_mean * choice_losses).sum(),
-        )
+        value = (weights_of_mean * errors.square()).sum()
+        choice = (weights_of_mean * choice_losses).sum()
         return {"total": value / 2 + choice, "value": value, "choice": choice}
 
     @torch.no_grad()
     def targets(self, batch: Steps) -> Tensor:
         """The target for each step's outcome, ``[T, B]``, or ``[T - 1, B]`` for SARSA."""
-        config, (length, width, size) = self.config, batch.actions.shape
+        config = self.config
+        length, width, size = batch.actions.shape
         if config.target == "sarsa":  # no slate has been shown at the last observation yet
             obs, chosen = rows((_first(length, batch.obs), batch.actions))
             baselines, gains, logits = self.target_network(obs)
@@ -162,7 +148,7 @@ class SlateQ(Algorithm):
             baselines, gains, logits = self.target_network(rows(batch.obs))
             chosen = slates.OPTIMIZERS[config.training_slates](odds(logits), gains, size)
         values = (baselines + slates.value(odds(logits), gains, chosen)).view(-1, width)
-        outcomes = batch.rewards / self.reward_scale, batch.terminated, batch.truncated
+        outcomes = batch.rewards / self.variable("reward_scale"), batch.terminated, batch.truncated
         rewards, *ends = _first(len(values) - 1, outcomes)
         # The value targets of GAE are the lambda-returns.
         return gae(rewards, values[:-1], values[1:], *ends, gamma=config.gamma, lam=config.lam)[0]
@@ -175,7 +161,7 @@ class SlateQ(Algorithm):
                 "['click'] must be all zeros or hold a single 1. Report only the first click."
             )
         self.reward_moments += Moments.of(steps.rewards[steps.valid])
-        self.replay.add(steps)
+        super().remember(steps)
 
     @property
     def reward_scale(self) -> float:
@@ -196,7 +182,8 @@ class SlateQ(Algorithm):
         return SlateActor(network.for_workers(), action_space, config.serving_slates, *exploration)
 
     def steps_held(self) -> dict[str, StepsHeld]:
-        config, length = self.config, self.config.fragment_length + 1
+        config = self.config
+        length = config.fragment_length + 1
         batch = config.sequences(config.batch_size) * length
         fragments = 2 * config.fragments_per_iteration + config.workers
         return {
@@ -208,16 +195,19 @@ class SlateQ(Algorithm):
         }
 
     def setup(self) -> None:
-        config, layout = self.config, layout_of(self.source.observation_space)
+        config = self.config
+        layout = layout_of(self.source.observation_space)
         if config.normalize_obs and isinstance(layout["response"]["click"], spaces.Box):
             raise BadInput("normalize_obs would rescale the clicks. Make their space MultiBinary.")
         self.replay = ReplayBuffer(config.sequences(config.replay_capacity))
         self.target_network = target_copy(self.network)
         self.reward_moments = Moments()
 
-    def started(self, fleet: Fleet) -> None:
-        length, ahead = self.config.fragment_length, self.config.fragments_per_iteration
-        self.stream = Stream(self.workers, "sample", length, ahead=ahead, limit=0)
+    def started(self, processes: PoolStarter) -> None:
+        config = self.config
+        self.start_sampler(
+            lambda: BatchSize(config.steps_per_iteration, config.fragment_length), lag=None
+        )
 
 
 def _first(count: int, steps: nested.Nest) -> nested.Nest:

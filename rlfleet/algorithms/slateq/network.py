@@ -18,6 +18,7 @@ from rlfleet.models.custom import (
     ModelFactory,
     TorchForward,
     example_batch,
+    in_float32,
     numpy_if_equal,
     require_outputs,
 )
@@ -88,7 +89,7 @@ class ItemValues(nn.Module):
         """With slates ``shown`` ``[N, K]``, return the gains and logits of only those items."""
         if type(self.model) is TwoTowers:  # it scores items one by one, so it can skip the rest
             return self.model(observations, shown)
-        baselines, gains, logits = self.model(observations)
+        baselines, gains, logits = in_float32(self.model(observations))
         if shown is not None:
             gains, logits = gains.gather(1, shown), logits.gather(1, shown)
         return baselines.reshape(-1), gains, logits

@@ -12,8 +12,7 @@ from collections.abc import Callable
 import numpy as np
 
 from rlfleet.errors import BadInput
-from rlfleet.models.arrays import Array
-from rlfleet.nested import library
+from rlfleet.nested import Array, library
 
 # Each round of `exact` at least quarters a bound on its error, so this many leave only rounding.
 ROUNDS = 32

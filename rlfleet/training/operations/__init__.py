@@ -1,0 +1,1 @@
+"""What a long run needs around its iterations. Start with ``run.py``."""
