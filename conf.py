@@ -79,7 +79,8 @@ course_reference = [
         "checkpoints",
         "backends",
     ],
-    *["learners", "memory_and_masks", "export", "recipes", "building_blocks", "architecture"],
+    *["gpus", "learners", "memory_and_masks", "export", "recipes"],
+    *["building_blocks", "architecture"],
     *["slateq", "glossary", "names", "what_it_learns", "benchmarks"],
 ]
 

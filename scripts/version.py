@@ -7,7 +7,7 @@ import subprocess
 from datetime import UTC, datetime
 from pathlib import Path
 
-SERIES = "0.2"
+SERIES = "0.3"
 
 
 def last_change(root: Path) -> float:

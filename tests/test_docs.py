@@ -2,6 +2,7 @@
 
 import ast
 import re
+import sys
 import textwrap
 from pathlib import Path
 
@@ -25,6 +26,7 @@ RST_BLOCK = r"^\.\. code-block:: python\n\n((?:(?:   .*)?\n)+)"
         ("source/reference/building_blocks.rst", RST_BLOCK),
         ("source/reference/memory_and_masks.rst", RST_BLOCK),
         ("source/reference/export.rst", RST_BLOCK),
+        ("source/reference/gpus.rst", RST_BLOCK),
         pytest.param("source/reference/learners.rst", RST_BLOCK, marks=pytest.mark.slow),
     ],
     ids=[
@@ -34,6 +36,7 @@ RST_BLOCK = r"^\.\. code-block:: python\n\n((?:(?:   .*)?\n)+)"
         "building_blocks",
         "memory_and_masks",
         "export",
+        "gpus",
         "learners",
     ],
 )
@@ -71,3 +74,22 @@ def test_the_tuning_lessons_sweep_waits_for_the_first_episode_to_end(length, sta
     study = optuna.create_study()
     study.optimize(names["objective"], n_trials=1)
     assert study.trials[0].state.name == state
+
+
+def test_the_reading_path_lists_exactly_the_files_that_an_iteration_runs_through():
+    package, ran = Path(rlfleet.__file__).parent, set()
+    with rlfleet.IMPALA("Acrobot-v1", workers=0, seed=0) as algo:
+        algo.training_iteration()
+        sys.setprofile(lambda frame, *_: ran.add(Path(frame.f_code.co_filename)))
+        try:
+            algo.training_iteration()
+        finally:
+            sys.setprofile(None)
+    page = (ROOT / "source/reference/architecture.rst").read_text()
+    path, later = page.split("A reading path")[1].split("Where to look next")
+    listed = {package / name for name in re.findall(r"``([\w/]+\.py)``", path)}
+    assert listed == {file for file in ran if file.is_relative_to(package)}
+    assert 3500 < sum(len(file.read_text().splitlines()) for file in listed) < 4500
+    assert all(
+        (package / name).exists() for name in re.findall(r"``(\w+[\w/]*(?:\.py|/))``", later)
+    )
