@@ -97,6 +97,8 @@ def test_a_setting_comes_first_with_its_own_default(search, page, query, name):
         ("num_envs_per_env_runner", "names.html#row-envs-per-worker"),
         ("num_learners", "settings.html#setting-learners"),
         ("multi-GPU", "learners.html"),
+        ("cudagraphs", "gpu_utilisation.html#cuda-graphs"),
+        ("PureJaxRL", "environments_on_the_gpu.html"),
         ("early stopping", "cli.html#cmdoption-rlfleet-train-stop-return"),
         ("out of memory", "symptoms.html#row-"),
         ("Address already in use", ("symptoms.html#row-", "backends.html#")),

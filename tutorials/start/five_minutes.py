@@ -364,6 +364,9 @@ check_training.assert_rejects(saves_too_soon)
 # **Recommenders.** :lesson:`recommending_slates` runs a different algorithm, SlateQ, on the same
 # workers. :lesson:`nested_observations_on_gpu` finds out why SlateQ crashes when it runs on a GPU.
 #
+# **Using a GPU.** :lesson:`gpu_utilisation` explains why a GPU is often idle during RL, and
+# :lesson:`environments_on_the_gpu` runs thousands of environments on it.
+#
 # **Trusting a result.** Most RL bugs raise no error. :lesson:`throughput_and_sample_efficiency`
 # shows how to compare runs fairly. :lesson:`learning_tests`, :lesson:`evaluation_state` and
 # :lesson:`episode_boundaries` each catch one family of silent bugs, and in
