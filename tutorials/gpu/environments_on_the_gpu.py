@@ -381,8 +381,8 @@ assert weights_after_three_iterations(True) == weights_after_three_iterations(Fa
 # million. No number of copies gives more than :math:`T / b`, which is 32 million.
 #
 # We time one CPU thread now, and your GPU if you have one. Otherwise the GPU's times come from a
-# stored run on an NVIDIA H100. That run used ``python -m benchmarks.gpu_measure``, which has its
-# own copy of this agent.
+# stored run on an NVIDIA H100, which is the run that the text describes. ``python -m
+# benchmarks.gpu_measure`` repeats it, with its own copy of this agent.
 
 # fold: Time an iteration for each number of copies
 
@@ -417,11 +417,12 @@ microseconds = {
 #   eager GPU rises in a straight line, and the graph lies about ten times above it until it bends
 #   at tens of millions of steps per second.
 # thumbnail
+print("steps/s     16 copies  4,096 copies")
 fig, ax = plt.subplots()
 for (name, measured), color in zip(microseconds.items(), ("C2", "C1", "C0"), strict=True):
     rates = {count: LENGTH * count / time * 1e6 for count, time in measured.items()}
     ax.loglog(list(rates), list(rates.values()), "o-", color=color, label=name)
-    print(f"{name:11}{rates[16]:8,.0f} steps/s with 16 copies,{rates[4096]:11,.0f} with 4,096")
+    print(f"{name:11}{rates[16]:10,.0f}{rates[4096]:14,.0f}")
 ax.set(xlabel="copies of the environment, N", ylabel="steps per second")
 ax.legend()
 plt.show()
@@ -438,8 +439,8 @@ assert stored[1024]["eager"] > 8 * stored[1024]["graph"]
 #
 # What are those steps worth?
 # ---------------------------
-# Throughput is only half of the time that training takes. The other half is **sample efficiency**,
-# or how few steps the agent needs:
+# The time that training takes depends on throughput, and equally on **sample efficiency**, which is
+# how few steps the agent needs:
 #
 # .. math:: \text{time to a return} = \frac{\text{steps to that return}}{\text{steps per second}}
 #
@@ -493,8 +494,8 @@ assert 4096 * needed[4096] > 100 * 16 * needed[16]
 # **critical batch size**. It is small for CartPole, and it is generally larger for harder tasks
 # with noisier gradients, such as a robot's locomotion.
 #
-# Multiplying the iterations that were needed by the time of one iteration gives an estimate of the
-# number that matters.
+# We can now estimate the time to that return, by multiplying the mean number of iterations by the
+# time of one iteration.
 
 # fold: Estimate the seconds to a return of 100
 print(f"{'copies':>6}", *(f"{name:>11}" for name in microseconds))
@@ -511,6 +512,14 @@ assert stored[4096]["graph"] * needed[4096] > stored[16]["graph"] * needed[16]
 # raise :math:`N` for as long as the time to a return falls, and never choose it by steps per second
 # alone.
 #
+# The H100 run also trained three seeds from start to finish, with 1,024 copies and a graph, until
+# their latest episodes averaged a return of 450. These times include the capture.
+
+# fold: Print the stored training runs
+for result in h100["solving"]:
+    print(f"H100, seed {result['seed']}: {result['steps']:,} steps in {result['seconds']} s")
+
+# %%
 # This design needs an environment that can be written as tensor operations. An emulator, a game
 # engine or a web service cannot be, and still needs workers. The package's algorithms accept a
 # :section:`batched simulator <algorithms#batched-simulators>`, but they keep their workers and

@@ -1,9 +1,9 @@
 r"""
-Why is my GPU idle?
+Why a GPU sits idle
 ===================
 
-Why can a GPU train an RL agent more slowly than one CPU core? Every call to a GPU has a fixed cost,
-which we find in a real trace, put into a model, and remove with a CUDA graph.
+Why is my GPU idle, and even slower than one CPU core? Every call to a GPU has a fixed cost, which
+we find in a real trace, put into a model, and mostly remove with a CUDA graph.
 
 .. objectives::
 
@@ -141,8 +141,9 @@ assert busy(h100["traces"]["eager"]) < 0.1 * at(h100_small, "eager", 256)
 assert at(h100_small, "cpu", 256) < at(h100_small, "eager", 256)
 
 # %%
-# Each orange bar is a launch, and each blue line is a kernel. The GPU finishes a typical kernel in
-# a microsecond or two. It then has nothing to do while the host works through Python, autograd and
+# Each orange bar is a launch, and each blue line is a kernel. The three bursts are the forward
+# pass, the backward pass and the optimiser's step. The GPU finishes a typical kernel in a
+# microsecond or two. It then has nothing to do while the host works through Python, autograd and
 # the next launch. The profiler slows the host, which stretches the gaps, so we computed the
 # utilisation from an update that was timed without it. A workload like this is **launch-bound**:
 # the host sets its speed, and a faster GPU would only be idle for longer. One CPU thread does the
@@ -191,8 +192,8 @@ assert list(waited.values()) == [True] * 4 + [False] * 2
 # The first two need a value in Python. Indexing with a mask needs the number of true elements,
 # which is the size of its result. ``Categorical`` checks that its logits are valid. After each wait
 # the stream is empty, so the GPU idles until the next launch. In a launch-bound update the stream
-# is nearly always empty anyway, and removing the waits gains little by itself. We will need them
-# gone for another reason.
+# is nearly always empty anyway, so removing the waits gains little by itself. But the CUDA graphs
+# that we use below cannot contain any.
 #
 # A model of the cost
 # -------------------
@@ -211,7 +212,7 @@ assert list(waited.values()) == [True] * 4 + [False] * 2
 # own simplification. Launches and kernels overlap, so the real curve has a sharper corner.
 #
 # We fit the line by least squares on the *relative* error, so that the largest batches do not
-# decide everything. Beside the MLP, we fit DQN's convolutional network on Atari images.
+# decide everything. Beside the MLP, we fit DQN's convolutional network (CNN) on Atari images.
 
 
 def fit(batches, microseconds):
@@ -231,7 +232,7 @@ def break_even(measured):
 # alt: The time of an update against the batch size, on log scales. For the MLP, the GPU's line is
 #   flat, and the CPU's rises through it near a batch of 1,000. For the convolutional network, the
 #   CPU is slower at every batch size.
-NETWORKS = {"mlp": "MLP", "dqn": "convolutional"}
+NETWORKS = {"mlp": "MLP", "dqn": "CNN"}
 WAYS = {
     "cpu": ("one CPU thread", "C2"),
     "eager": ("GPU, eager", "C1"),
@@ -258,7 +259,7 @@ def plot_updates(*ways):
 plot_updates("cpu", "eager")
 for network, title in NETWORKS.items():
     measured = times(run, "updates", network)
-    print(f"{title} network")
+    print(title)
     for way in "cpu", "eager":
         a, b = fit(measured["batch"], measured[way])
         print(f"  {WAYS[way][0]:15} a = {a:4.0f} µs, b = {b:.3f} µs")
@@ -277,8 +278,8 @@ assert break_even(times(h100, "updates", "dqn")) < 1
 # Dots are measurements, and lines are fits. With the MLP, the H100 takes about as long for 65,536
 # samples as for one. The model puts the break-even between the measured sizes of 1,024 and 4,096,
 # and that is where the winner changes. Typical minibatches in RL have a few hundred samples, so
-# they are below it. The convolutional network does hundreds of times more arithmetic for each
-# sample, and there the GPU wins at every size.
+# they are below it. With the CNN, the GPU wins at every size. Each sample costs the CPU hundreds of
+# times more, and even its fixed cost is the larger, since it has 1.7 million weights to update.
 #
 # The model is useful if it predicts sizes that it was not fitted to. We try that on the CPU that
 # is running this lesson, by fitting three batch sizes and predicting three others.
@@ -291,8 +292,9 @@ def time_here(batch):
 fitted = np.array([16, 1024, 4096])
 a, b = fit(fitted, np.array([time_here(batch) for batch in fitted.tolist()]))
 print(f"This CPU: a = {a:.0f} µs, b = {b:.2f} µs")
+print(" batch  predicted (µs)  measured (µs)")
 for batch in 256, 2048, 65_536:
-    print(f"batch {batch:6,}: predicted {a + b * batch:6.0f} µs, took {time_here(batch):6.0f} µs")
+    print(f"{batch:6,}{a + b * batch:16,.0f}{time_here(batch):15,.0f}")
 
 # %%
 # Expect good predictions between the fitted sizes. Far beyond them the model tends to be too
@@ -349,7 +351,7 @@ def capture(function):
 
 # %%
 
-# fold: Plot the trace of a replay, and the times with a graph
+# fold: Plot the trace of a replay
 # alt: The timeline of one replay. The host makes one launch and then waits. The GPU runs nearly
 #   all of its kernels back to back, and is still working after the launch has returned.
 fig, ax = plt.subplots(figsize=(7, 2))
@@ -359,6 +361,10 @@ ax.set(xlim=(-10, None), xlabel="time (µs)")
 plt.show()
 
 # %%
+# The replay has one launch, which the profiler has made much longer than usual. The kernels are the
+# same as before, but most of them now run back to back. Grey bars are the host waiting in
+# ``synchronize``. A timer that stopped when the launch returned would have missed most of the
+# kernels.
 
 # fold: Plot the times of an update again, with the graph
 # alt: The time of an update against the batch size, with a third line for the graph. It lies about
@@ -372,11 +378,9 @@ assert (h100_small["graph"] < h100_small["cpu"]).all()
 assert len(h100["traces"]["graph"]["gpu"]) == len(h100["traces"]["eager"]["gpu"])
 
 # %%
-# The replay has one launch, and the same kernels as before, now mostly back to back. The grey bar
-# is the host waiting in ``synchronize``: a timer that stopped at the end of the launch would have
-# missed most of the work. The graph cuts the fixed cost about tenfold, and the H100 now beats the
-# CPU at every size. It does not shorten any kernel, so it gains little where the GPU was already
-# busy, as with the convolutional network at 1,024 samples.
+# The graph cuts the fixed cost roughly tenfold, and the H100 now beats the CPU at every size. A
+# graph does not shorten any kernel, so it gains little where the GPU was already busy, as with the
+# CNN at 1,024 samples.
 #
 # A graph holds kernels, their numeric arguments and the *addresses* of their tensors. So shapes
 # cannot change, and each new batch must be copied into the same tensors. A function that
@@ -466,7 +470,7 @@ frozen = np.array([train(Learner, True, seed) for seed in range(8)])
 # fold: Plot the error, and the size of each update
 # alt: On the left, the critic's error against updates. The eager runs keep improving, and the
 #   captured runs level off. On the right, the size of an update falls towards 0 in the eager runs,
-#   and stays constant in the captured runs.
+#   and levels off in the captured runs.
 
 
 def errors(histories):
@@ -476,7 +480,7 @@ def errors(histories):
 def report(name, histories):
     final = errors(histories)[:, -1]
     print(
-        f"{name:9} final error {final.mean():.3f} (seeds: {final.min():.3f} to {final.max():.3f})"
+        f"{name:9} final error {final.mean():.3f} (seeds: {final.min():.2g} to {final.max():.2g})"
     )
 
 
@@ -497,10 +501,10 @@ assert errors(frozen)[:, -1].mean() > 4 * errors(eager)[:, -1].mean()
 
 # %%
 # Lines are the means of eight seeds, and bands are their range. The captured runs stop improving,
-# and end with several times the error. The right panel shows why: their updates never shrink.
-# During capture, Adam passed the Python float 0.3 to its kernel, and the graph stored that number.
-# ``set_lr`` changes a dict that no replay reads. A logger reads that dict, so the logged schedule
-# looks correct.
+# and end with several times the mean error. The right panel shows why: their updates level off,
+# while the eager ones shrink to 0. During capture, Adam passed the Python float 0.3 to its kernel,
+# and the graph stored that number. ``set_lr`` changes a dict that no replay reads. A logger reads
+# that dict, so the logged schedule looks correct.
 #
 # The fix and its test
 # --------------------
@@ -531,19 +535,20 @@ assert not capture_changes_nothing(Learner)
 # awaits an entropy coefficient, a clip range, and noise that is drawn with NumPy. Random numbers
 # that torch draws on the GPU are safe, and are new in each replay.
 #
-# In the package, the setting ``capture`` controls this for an algorithm's updates, and
-# ``diagnostics["captured"]`` is the fraction of them that were replays.
+# In the package, the setting ``capture`` says whether an algorithm's updates are replayed as
+# graphs, and ``diagnostics["captured"]`` is the fraction of them that were.
 #
 # Where should inference run?
 # ---------------------------
-# Choosing actions meets the same fixed costs, with smaller batches. These times run from
-# observations in host memory to actions in host memory, so on the GPU they include both copies.
+# Choosing actions has the same kind of fixed cost, and smaller batches. The table gives the
+# microseconds from observations in host memory to actions in host memory, so the GPU's times
+# include both copies.
 
 # fold: Print the time to choose one batch of actions
-print(f"{'network':14}{'batch':>6}{'CPU':>10}{'eager':>9}{'graph':>9}")
+print("network  batch     CPU  eager  graph")
 for network, batch in ("mlp", 16), ("mlp", 1024), ("dqn", 1), ("dqn", 16), ("dqn", 256):
     cpu, eagerly, graph = (at(times(run, "inference", network), way, batch) for way in WAYS)
-    print(f"{NETWORKS[network]:14}{batch:6}{cpu:7.0f} µs{eagerly:6.0f} µs{graph:6.0f} µs")
+    print(f"{NETWORKS[network]:7}{batch:7,}{cpu:8,.0f}{eagerly:7,.0f}{graph:7,.0f}")
 acting = times(h100, "inference", "dqn")
 assert at(acting, "cpu", 16) > 10 * at(acting, "eager", 16)
 assert at(acting, "graph", 256) < 16 * at(acting, "graph", 16) / 4

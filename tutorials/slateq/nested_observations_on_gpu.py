@@ -43,8 +43,8 @@ GPU.
 # To show a device bug we need two devices. If you have no GPU, we simulate one with
 # :func:`rlfleet.testing.device_guard`. It builds on PyTorch's **meta device**, whose tensors have
 # shapes but no values. The guard keeps their values in CPU memory, and refuses the operations that
-# CUDA would refuse. **Wherever the output says "meta", a real GPU would say "cuda".** Each bug in
-# this lesson has also been reproduced on an NVIDIA H100.
+# CUDA would refuse. **Wherever the output says "meta", a real GPU would say "cuda".** The bugs below
+# that raise an error under the guard also raised one on an NVIDIA H100.
 
 # fold: Imports and set-up
 import collections
