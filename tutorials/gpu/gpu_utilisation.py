@@ -535,7 +535,7 @@ assert not capture_changes_nothing(Learner)
 # awaits an entropy coefficient, a clip range, and noise that is drawn with NumPy. Random numbers
 # that torch draws on the GPU are safe, and are new in each replay.
 #
-# In the package, the setting ``capture`` says whether an algorithm's updates are replayed as
+# In the package, :setting:`capture` says whether an algorithm's updates are replayed as
 # graphs, and ``diagnostics["captured"]`` is the fraction of them that were.
 #
 # Where should inference run?
@@ -560,7 +560,7 @@ assert at(acting, "graph", 256) < 16 * at(acting, "graph", 16) / 4
 # **On the GPU, from each worker,** suits a convolutional network, which is over ten times as fast
 # there for 16 environments. Each process needs its own memory on the GPU, and by default processes
 # take turns on it, so use a few workers with many environments each. The package's setting for this
-# is ``worker_device``.
+# is :setting:`worker_device`.
 #
 # **In a central server,** as in SEED RL, suits a large network with workers on many machines that
 # have no GPU. The server joins their observations into one batch, which shares the fixed cost: 256

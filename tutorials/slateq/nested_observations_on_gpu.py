@@ -43,8 +43,8 @@ GPU.
 # To show a device bug we need two devices. If you have no GPU, we simulate one with
 # :func:`rlfleet.testing.device_guard`. It builds on PyTorch's **meta device**, whose tensors have
 # shapes but no values. The guard keeps their values in CPU memory, and refuses the operations that
-# CUDA would refuse. **Wherever the output says "meta", a real GPU would say "cuda".** The bugs below
-# that raise an error under the guard also raised one on an NVIDIA H100.
+# CUDA would refuse. **Wherever the output says "meta", a real GPU would say "cuda".** The bugs
+# below that raise an error under the guard also raised one on an NVIDIA H100.
 
 # fold: Imports and set-up
 import collections
@@ -186,7 +186,7 @@ def to_device(tree, device):
 with rlfleet.SlateQ(RECOMMENDER, workers=0, envs_per_worker=8, seed=0) as algo:
     steps = algo.workers.map("sample", [(4,)])[0].steps
 
-paths = [path for path, _ in nested.named_leaves(steps._asdict())]
+paths = [path for path, _ in nested.named_leaves(dict(zip(steps._fields, steps, strict=True)))]
 with second_device() as device:
     batches = LazyBatch(steps, device), to_device(steps, device), nested.to_device(steps, device)
     lazy, ours, theirs = (nested.leaves([getattr(b, f) for f in steps._fields]) for b in batches)
