@@ -112,7 +112,8 @@ def _on_one_grid(histories: Sequence[History], x: str) -> tuple[np.ndarray, np.n
         return np.empty(0), np.ma.empty((1, 0))
     grid = np.unique(np.concatenate([xs for xs, _ in curves]))
     # Similar seeds start and end a few steps apart. Dropping them there would draw a spike.
-    near, returns = 0.05 * grid[-1], []
+    near = 0.05 * grid[-1]
+    returns = []
     for xs, ys in curves:
         left = None if xs[0] - grid[0] <= near else np.nan
         right = None if grid[-1] - xs[-1] <= near else np.nan

@@ -49,7 +49,8 @@ def vtrace(
     if not (rho_clip >= 0 and c_clip >= 0):
         raise ValueError(f"rho_clip and c_clip cannot be negative, got {rho_clip} and {c_clip}.")
     ratios = log_rhos.exp()
-    rhos, cs = ratios.clamp(max=rho_clip), ratios.clamp(max=c_clip)
+    rhos = ratios.clamp(max=rho_clip)
+    cs = ratios.clamp(max=c_clip)
     errors, carry = _one_step(rewards, values, next_values, terminated, truncated, gamma)
     # v_t - V_t = rho_t * error_t + gamma * c_t * (v_{t+1} - V_{t+1})
     corrections = _sum_backwards(rhos * errors, carry * cs)
@@ -107,7 +108,8 @@ def _one_step(
 
 def _sum_backwards(terms: Tensor, carry: Tensor) -> Tensor:
     """``out[t] = terms[t] + carry[t] * out[t + 1]``."""
-    sums, carries = list(terms.unbind()), carry.unbind()
+    sums = list(terms.unbind())
+    carries = carry.unbind()
     for t in reversed(range(len(sums) - 1)):
         sums[t] = torch.addcmul(sums[t], carries[t], sums[t + 1])
     return torch.stack(sums)

@@ -5,9 +5,12 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
+import rlfleet
 from rlfleet.workers.backends import open_backend
+from rlfleet.workers.backends.process import ProcessConnection
 from rlfleet.workers.pool import Pool, Stream
 from rlfleet.workers.waiting import Stop, cancel_stop, interruptible, request_stop
 
@@ -97,3 +100,27 @@ def test_a_stream_loses_no_finished_result_to_an_interruption(backend, expected,
         cancel_stop()
         (tmp_path / "go").touch()
         assert stream.take(3) == [1, 2, expected]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("nth_process", [1, 2, 3])
+@pytest.mark.parametrize("moment", ["spawned", "pooled"])
+def test_ctrl_c_as_the_constructor_starts_a_process_leaves_none(moment, nth_process, monkeypatch):
+    owner = ProcessConnection if moment == "spawned" else Pool
+    construct, started = owner.__init__, []
+
+    def construct_and_interrupt(*args, **kwargs):
+        construct(*args, **kwargs)
+        started.append(args[0])
+        if len(started) == nth_process:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(owner, "__init__", construct_and_interrupt)
+    before = set(psutil.Process().children(recursive=True))
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            rlfleet.PPO("CartPole-v1", workers=2, eval_workers=1)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert set(psutil.Process().children(recursive=True)) <= before

@@ -102,7 +102,8 @@ def evaluate(flags: Flags, out: TextIO, as_json: bool) -> int:
     ) as pool:
         scores = evaluation.evaluate(pool, source, count, 1.0, **options.values())
     error = f" (standard error {scores['return_stderr']:.2g})" if options.episodes > 1 else ""
-    low, high = min(scores["returns"]), max(scores["returns"])
+    low = min(scores["returns"])
+    high = max(scores["returns"])
     line = f"Mean return {scores['return_mean']:.4g}{error} over {options.episodes} episodes"
     line += f", from {low:.4g} to {high:.4g}."
     print(json.dumps(scores) if as_json else line, file=out)

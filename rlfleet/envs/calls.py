@@ -74,7 +74,7 @@ def _visit(envs: Any, function: Callable[[Any, int], Any]) -> list[Any]:
 def _owners(root: Any, index: int) -> list[Any]:
     found = layers(root) if hasattr(root, "__dict__") else []
     if index != VECTOR:
-        return found
+        return found[::-1]  # from the inside, so that a further wrapper moves no position
     return found[:1] + [layer for layer in found[1:] if not isinstance(layer, gymnasium.Env)]
 
 

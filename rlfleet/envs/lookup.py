@@ -98,7 +98,8 @@ def from_file(reference: str) -> EnvSpec | Callable[..., Any]:
 def _registered(name: str) -> EnvSpec:
     with contextlib.suppress(gymnasium.error.Error):
         namespace, base, version = parse_env_id(name)
-        if version is None and (latest := find_highest_version(namespace, base)) is not None:
+        latest = find_highest_version(namespace, base) if version is None else None
+        if latest is not None:
             name = f"{name}-v{latest}"
     if name not in gymnasium.registry:
         raise BadInput(

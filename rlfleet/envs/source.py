@@ -45,7 +45,7 @@ class EnvSource:
         atari_frame_size: Step an ale-py id in its vector environment, with frames of this size.
         seed: Seeds the trial of a vector environment, which can take minutes to build. With a seed,
             the trial keeps it open, and the first worker in the trial's process takes it over.
-            Call :meth:`release` in that process if no worker may come.
+            Call ``release`` in that process if no worker may come.
 
     Attributes:
         observation_space: The observation space of one copy.

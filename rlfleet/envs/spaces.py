@@ -123,7 +123,8 @@ class ObservationReader:
             arrays = nested.leaves(batch)
             rows = [len(array) for array in arrays[:batch_axes]]
             for leaf, array in zip(nested.leaves(self.layout), arrays, strict=True):
-                if array.shape != (wanted := (*rows, *leaf.shape)):
+                wanted = (*rows, *leaf.shape)
+                if array.shape != wanted:
                     raise ValueError(f"shape {array.shape} in place of {wanted}")
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise BadInput(

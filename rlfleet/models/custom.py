@@ -106,7 +106,8 @@ def numpy_if_equal(
     probe.load(weights)
     with contextlib.suppress(AssertionError, KeyError, ValueError):  # other layers, other shapes
         # About the square root of float32's precision: far more than rounding, on values near 1.
-        found, expected = build(weights)(observations), probe(observations)
+        found = build(weights)(observations)
+        expected = probe(observations)
         torch.testing.assert_close(found, expected, rtol=3e-4, atol=3e-4)
         return NumpyForward(build, cloudpickle.dumps(forward))
     return forward
@@ -154,7 +155,8 @@ def act_as_workers_do(network: nn.Module) -> None:
     for module in network.eval().modules():
         # cuDNN computes a recurrent layer's gradient only in train mode.
         if isinstance(module, nn.RNNBase):
-            module.dropout, module.training = 0.0, True
+            module.dropout = 0.0
+            module.training = True
 
 
 @torch.no_grad()

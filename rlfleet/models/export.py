@@ -38,8 +38,10 @@ class PolicyModule(nn.Module):
             )
         self.policy = copy.deepcopy(policy)
         forward = policy.actor.forward.in_torch()
-        self.network, self.output = forward.module, forward.output
-        self.layout, self.first = policy.read.layout, policy.first_state(1)
+        self.network = forward.module
+        self.output = forward.output
+        self.layout = policy.read.layout
+        self.first = policy.first_state(1)
         inputs = {k: np.zeros((1, *x.shape), x.dtype) for k, x in _named(self.layout)}
         self.takes_mask = policy.masked and not (
             isinstance(self.layout, dict) and KEY in self.layout
@@ -52,16 +54,19 @@ class PolicyModule(nn.Module):
         self.flagged = any(leaf.any() for leaf in state.values())
         if self.flagged:
             state["started"] = np.zeros(1, np.float32)
-        self.input_names, self.examples = [*inputs, *state], [*inputs.values(), *state.values()]
+        self.input_names = [*inputs, *state]
+        self.examples = [*inputs.values(), *state.values()]
         self.output_names = ["action", *(f"next_{name}" for name in state)]
         self.eval()
 
     def forward(self, *inputs: Any) -> Any:
         if inputs and isinstance(self.layout, dict) and isinstance(inputs[0], Mapping):
             inputs = (_in_order_of(self.layout, inputs[0]), *inputs[1:])
-        if len(given := nested.leaves(inputs)) != len(self.input_names):
+        given = nested.leaves(inputs)
+        if len(given) != len(self.input_names):
             raise BadInput(f"This policy takes {self.input_names}, but got {len(given)} tensors.")
-        rest, policy = iter(given), self.policy
+        rest = iter(given)
+        policy = self.policy
         seen = policy.normalize(nested.map_leaves(lambda x: _read(x, next(rest)), self.layout))
         mask = next(rest) if self.takes_mask else seen[KEY] if policy.masked else None
         if mask is not None:

@@ -23,7 +23,8 @@ class ImageEncoder(nn.Module):
 
     def __init__(self, leaf: spaces.Box, shape: tuple[int, int, int]) -> None:
         super().__init__()
-        self.shape, self.last = shape, len(leaf.shape) >= 3 and channels_last(leaf)
+        self.shape = shape
+        self.last = len(leaf.shape) >= 3 and channels_last(leaf)
         channels, height, width = shape
         stack, self.width = self.architecture(min(height, width))
         layers: list[nn.Module] = []
@@ -71,7 +72,8 @@ class CompactEncoder(ImageEncoder):
 
     def convolve(self, x: Tensor) -> Tensor:
         first, second = self.convolutions[::2]
-        motion, newest = 8 * first.weight[:, :-1], 4 * first.weight[:, -1:]
+        motion = 8 * first.weight[:, :-1]
+        newest = 4 * first.weight[:, -1:]
         edges = newest - newest.mean((2, 3), keepdim=True)
         kernels = torch.cat([-motion, edges], 1) + torch.cat([torch.zeros_like(edges), motion], 1)
         # Move the channels last in memory, which is oneDNN's fastest layout, while they are bytes.

@@ -47,7 +47,8 @@ class VectorEncoder(nn.Module):
 
     def __init__(self, leaf: Any) -> None:
         super().__init__()
-        self.sizes, self.width = categories(leaf), spaces.flatdim(leaf)
+        self.sizes = categories(leaf)
+        self.width = spaces.flatdim(leaf)
 
     def forward(self, x: Tensor) -> Tensor:
         flat = x.flatten(1) if x.ndim > 1 else x[:, None]
@@ -69,7 +70,8 @@ class EncodingModel(nn.Module):
             for_images(leaf, shape) if (shape := image_shape(leaf)) else VectorEncoder(leaf)
             for leaf in nested.leaves(layout_of(observation_space))
         ]
-        self.encoders, self.width = nn.ModuleList(encoders), sum(e.width for e in encoders)
+        self.encoders = nn.ModuleList(encoders)
+        self.width = sum(e.width for e in encoders)
 
     def encode(self, observations: Nest) -> Tensor:
         pairs = zip(self.encoders, nested.leaves(observations), strict=True)

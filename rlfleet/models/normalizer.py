@@ -63,7 +63,7 @@ class Moments:
 class Normalizer:
     """Standardises each feature of an observation, and clips it to 10 standard deviations.
 
-    A normaliser never changes: :meth:`updated` returns a new one. It scales the ``Box`` leaves,
+    A normaliser never changes: new statistics make a new one. It scales the ``Box`` leaves,
     except images of bytes and masks. It matches leaves by position, so give it dict keys in the
     space's order. ``algo.network_inputs`` does that for you.
 

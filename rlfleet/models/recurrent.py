@@ -29,8 +29,10 @@ class RecurrentModel(DefaultModel):
         image_encoder: str = "standard",
     ) -> None:
         super().__init__(observation_space, action_space, hidden, size, image_encoder)
-        self.embed, self.cell = nn.Linear(self.width, size), CELLS[cell](size, size)
-        self.size, self.is_lstm = size, cell == "lstm"
+        self.embed = nn.Linear(self.width, size)
+        self.cell = CELLS[cell](size, size)
+        self.size = size
+        self.is_lstm = cell == "lstm"
         # With torch's smaller default weights, an input fades in a few steps and learning is slow.
         nn.init.kaiming_normal_(self.embed.weight)
         for weight in self.cell.weight_ih, self.cell.weight_hh:
@@ -53,7 +55,8 @@ class RecurrentModel(DefaultModel):
 
         ``observations`` is ``[T * B, ...]``, ``state`` is ``[B, ...]`` and ``valid`` is ``[T, B]``.
         """
-        features, states = self.encode(observations), []
+        features = self.encode(observations)
+        states = []
         for t, inputs in enumerate(self.embed(features).tanh().split(len(state))):
             state = self._advance(inputs, state * valid[t - 1, :, None] if t else state)
             states.append(state)

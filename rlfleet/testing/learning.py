@@ -55,14 +55,16 @@ def assert_learns(
         RanTooSlowly: If a seed reaches the time limit.
     """
     __tracebackhide__ = True  # pytest then points at the caller
-    seeds, goal = list(seeds), Goal(reach, whole_number("max_steps", max_steps, least=1))
+    seeds = list(seeds)
+    goal = Goal(reach, whole_number("max_steps", max_steps, least=1))
     needed = whole_number("must_pass", len(seeds) if must_pass is None else must_pass, least=1)
     if needed > len(set(seeds)):
         raise BadInput(f"{needed} seeds must pass, but only {len(set(seeds))} are given.")
     if "seed" in settings:
         raise BadInput("Give seeds=[...], not seed: one seed says little.")
     if episodes is not None:
-        goal.stop_return, episodes = None, whole_number("episodes", episodes, least=1)
+        goal.stop_return = None
+        episodes = whole_number("episodes", episodes, least=1)
     outcomes: list[Outcome] = []
     for seed in seeds:
         with algorithm(env, seed=seed, **settings) as algo:

@@ -181,7 +181,8 @@ class Config(Options):
 
     def __post_init__(self) -> None:
         for name in ("device", "worker_device", "init_from"):
-            if isinstance(value := getattr(self, name), torch.device | os.PathLike):
+            value = getattr(self, name)
+            if isinstance(value, torch.device | os.PathLike):
                 setattr(self, name, str(value))
         super().__post_init__()
         if self.address is not None and self.backend != "ray":

@@ -89,5 +89,6 @@ def _cgroup_limits(name: str, controller: str = "") -> Iterator[list[str]]:
     for group in {Path(line.split(":", 2)[2].lstrip("/")) for line in lines}:
         for folder in (group, *group.parents):
             file = CGROUPS / controller / folder / name
-            if file.is_file() and (words := file.read_text().split())[0].isdigit():
+            words = file.read_text().split() if file.is_file() else []
+            if words and words[0].isdigit():
                 yield words

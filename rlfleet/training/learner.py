@@ -165,7 +165,8 @@ class Learner:
 
     def read_reports(self) -> list[dict[str, float]]:
         """Fetch the reports from the device in one transfer, and raise if one is not finite."""
-        reports, self.reports = self.reports, []
+        reports = self.reports
+        self.reports = []
         if not reports:
             return []
         numbers = iter(torch.cat([report.values for report in reports]).cpu().tolist())

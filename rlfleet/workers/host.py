@@ -110,7 +110,8 @@ class Host:
         After ``timeout`` seconds, the process prints where it is stuck and exits. That works even
         if native code holds the GIL.
         """
-        target, self.target = self.target, None
+        target = self.target
+        self.target = None
         with contextlib.suppress(RuntimeError):  # With no memory left, it cannot start its thread.
             faulthandler.dump_traceback_later(timeout, exit=True, file=2)
         try:

@@ -32,6 +32,7 @@ class InlineWorker:
         return future
 
     def stop(self) -> None:
-        target, self.target = self.target, None
+        target = self.target
+        self.target = None
         if hasattr(target, "close"):
             target.close()

@@ -79,7 +79,8 @@ def launch(fn: Callable[[int, int], T], world_size: int) -> list[T]:
             for name in STREAMS
         }
         stack.callback(relay_output)
-        threads, futures = stack.enter_context(ThreadPoolExecutor(world_size)), []
+        threads = stack.enter_context(ThreadPoolExecutor(world_size))
+        futures = []
         for rank in range(world_size):
             connection = ProcessConnection()
             stack.callback(connection.close)

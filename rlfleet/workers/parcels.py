@@ -28,7 +28,9 @@ class Parcel:
     """
 
     def __init__(self, value: Any, payload: Payload | None = None, index: int = 0) -> None:
-        self.value, self.payload, self.index = value, payload, index
+        self.value = value
+        self.payload = payload
+        self.index = index
 
     def open(self) -> Any:
         """Return the value. Its arrays are writable, and two calls may return the same memory.

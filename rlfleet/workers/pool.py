@@ -17,7 +17,7 @@ from rlfleet.workers.host import encode
 from rlfleet.workers.inline import InlineWorker
 from rlfleet.workers.remote import RemoteWorker
 from rlfleet.workers.shared_state import Broadcast, PoolState
-from rlfleet.workers.waiting import Finished, waiting_for
+from rlfleet.workers.waiting import Finished, ctrl_c_deferred, waiting_for
 
 Worker = InlineWorker | RemoteWorker
 
@@ -80,9 +80,12 @@ class Pool(PoolState):
                 self.workers.extend(InlineWorker(self, i) for i in indices)
             else:
                 encode("build", factory)  # If it cannot be pickled, fail before anything starts.
-                self.workers.extend(RemoteWorker(self, i, backend) for i in indices)
-                threading.Thread(target=self._enforce_timeouts, args=[0.25], daemon=True).start()
-                atexit.register(self.close)  # This runs before the back end's library shuts down.
+                with ctrl_c_deferred():
+                    self.workers.extend(RemoteWorker(self, i, backend) for i in indices)
+                    threading.Thread(
+                        target=self._enforce_timeouts, args=[0.25], daemon=True
+                    ).start()
+                    atexit.register(self.close)  # This runs before the back end shuts down.
         except BaseException:
             self.close()
             raise
@@ -205,7 +208,8 @@ class Stream:
             else:  # A stuck worker may hold one of the last calls, so let the others go on.
                 self.limit += len(self.owners)
             self._submit()
-        taken, self.results = self.results[:count], self.results[count:]
+        taken = self.results[:count]
+        self.results = self.results[count:]
         self.limit -= count
         return taken
 

@@ -120,7 +120,8 @@ class RemoteWorker:
         """Make a call, on as many replacements as it takes."""
         while not (self.lost or self.stopping):
             try:
-                start_error, self.start_error = self.start_error, None
+                start_error = self.start_error
+                self.start_error = None
                 if start_error:
                     raise start_error
                 if self.built:
@@ -218,7 +219,8 @@ class RemoteWorker:
         """Move to a new process, and return whether the back end could start one."""
         self.generation += 1
         try:
-            old, self.connection = self.connection, self.backend.connect()
+            old = self.connection
+            self.connection = self.backend.connect()
         except WorkerLost:
             return False
         old.close()

@@ -30,7 +30,8 @@ loads = pickle.loads
 
 def dumps(obj: Any, persistent_id: Callable[[Any], Any] | None = None, **options: Any) -> bytes:
     """Pickle ``obj``, including the code of any function or class from a script or a notebook."""
-    pickler: Any = Pickler(buffer := io.BytesIO(), protocol=5, **options)
+    buffer = io.BytesIO()
+    pickler: Any = Pickler(buffer, protocol=5, **options)
     if persistent_id:
         pickler.persistent_id = persistent_id
     pickler.dump(obj)
@@ -52,8 +53,8 @@ class Pickler(cloudpickle.Pickler):
             _send_by_value_if_unfindable(obj.__module__)
         # cloudpickle knows only plain modules, but torch.ops and others are of subclasses.
         unusual = isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType
-        if unusual and sys.modules.get(name := obj.__name__) is obj:
-            return importlib.import_module, (name,)
+        if unusual and sys.modules.get(obj.__name__) is obj:
+            return importlib.import_module, (obj.__name__,)
         if isinstance(obj, functools.cached_property):  # It holds a lock.
             return type(obj), (obj.func,), {"attrname": obj.attrname}
         if isinstance(obj, _CACHED) and _by_value(obj):  # cloudpickle would send its name.
@@ -88,7 +89,8 @@ def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
 @functools.cache
 def _send_by_value_if_unfindable(name: str) -> None:
     """cloudpickle assumes that a worker can import any module, even one loaded from a path."""
-    module, top = sys.modules.get(name), str(name).partition(".")[0]
+    module = sys.modules.get(name)
+    top = str(name).partition(".")[0]
     if module is not None and name != "__main__" and hasattr(module, "__file__"):
         finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
         if not any(finder.find_spec(top, None) for finder in finders):
@@ -119,7 +121,8 @@ class Script:
         main = sys.modules["__main__"]
         self.file = getattr(main, "__file__", None)
         self.module = getattr(getattr(main, "__spec__", None), "name", None)
-        self.argv, self.method = sys.argv, multiprocessing.get_start_method(allow_none=True)
+        self.argv = sys.argv
+        self.method = multiprocessing.get_start_method(allow_none=True)
 
     def adopt(self, names: Names) -> None:
         """In a worker, imitate the learner's ``__main__`` module without running the script."""

@@ -8,6 +8,7 @@ import contextlib
 import logging
 import math
 import queue
+import signal
 import threading
 import time
 from collections import deque
@@ -66,6 +67,23 @@ def interruptible() -> Iterator[None]:
         _state.waiting = outer
 
 
+@contextlib.contextmanager
+def ctrl_c_deferred() -> Iterator[None]:
+    """Hold Ctrl-C until the block ends. Start a process in here, with the step that records it."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    received = []
+    signal.signal(signal.SIGINT, lambda *_: received.append(True))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if received:
+            raise KeyboardInterrupt
+
+
 class Finished(deque[Future[Any]]):
     """Futures in the order in which they finished.
 
@@ -112,8 +130,8 @@ def waiting_for(what: str) -> Iterator[None]:
 
     def remind() -> None:
         waited = 0.0
-        while not done.wait(pause := waited or QUIET_S):
-            waited += pause
+        while not done.wait(waited or QUIET_S):
+            waited += waited or QUIET_S
             log.warning("Waited %g s so far for %s.", waited, what)
 
     with contextlib.suppress(RuntimeError):  # No thread can start while Python is exiting.

@@ -39,7 +39,8 @@ def slate_sizes(observation_space: Any, action_space: Any) -> tuple[int, int]:
     counts = categories(action_space)
     from_zero = len(set(counts)) == 1 == len(action_space.shape) and not action_space.start.any()
     require(from_zero and len(counts) <= counts[0], f"The action space is {action_space}")
-    count, size = counts[0], len(counts)
+    count = counts[0]
+    size = len(counts)
     require(nested.leaves(layout["candidates"]), "The candidates have no features")
     for path, leaf in nested.named_leaves(layout["candidates"], "observation['candidates']"):
         require(leaf.shape[:1] == (count,), f"{path} has the shape {leaf.shape}, with C = {count}")
@@ -77,15 +78,18 @@ def two_towers(
 
     It takes arrays or tensors, and returns baselines ``[N]``, and gains and logits ``[N, C]``.
     """
-    xp, width = nested.library(items), items.shape[-1]
-    value, shared = nets["value"](states), nets["gain"](xp.ones_like(states[:1, :1]))
+    xp = nested.library(items)
+    width = items.shape[-1]
+    value = nets["value"](states)
+    shared = nets["gain"](xp.ones_like(states[:1, :1]))
     # A gain has a part that all users share and a personal part. The personal part has many more
     # weights to fill with noise, so a learned factor keeps it small unless the data supports it.
     personal = xp.exp((5 * shared[:, :1] - 2.5).clip(max=0.5))
     appeal = shared[:, 1:] + personal * value[:, 1:]
     queries = xp.stack([appeal, nets["choice"](states)], 1)
     # An item's vector is its own features, then learned ones. Joining them would cost a copy.
-    own, learned = items.swapaxes(1, 2), nets["embed"](items).clip(min=0).swapaxes(1, 2)
+    own = items.swapaxes(1, 2)
+    learned = nets["embed"](items).clip(min=0).swapaxes(1, 2)
     scores = queries[..., :width] @ own + queries[..., width:] @ learned
     # Values differ far more between states than between items, so the baseline is scaled up.
     return 10 * value[:, 0], scores[:, 0], scores[:, 1]

@@ -91,7 +91,8 @@ class ItemValues(nn.Module):
             return self.model(observations, shown)
         baselines, gains, logits = in_float32(self.model(observations))
         if shown is not None:
-            gains, logits = gains.gather(1, shown), logits.gather(1, shown)
+            gains = gains.gather(1, shown)
+            logits = logits.gather(1, shown)
         return baselines.reshape(-1), gains, logits
 
     def for_workers(self) -> Forward:

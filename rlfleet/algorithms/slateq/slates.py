@@ -45,9 +45,12 @@ def top_k(weights: Array, gains: Array, size: int) -> Array:
 def greedy(weights: Array, gains: Array, size: int) -> Array:
     """Fill one slot at a time, with the item that adds the most value to the slate so far."""
     _check(weights, gains, size)
-    xp, worth = library(weights), weights * gains
+    xp = library(weights)
+    worth = weights * gains
     places = xp.ones_like(weights, dtype=xp.int64).cumsum(-1) - 1
-    numerator, denominator, picks = worth, 1 + weights, []
+    numerator = worth
+    denominator = 1 + weights
+    picks = []
     for _ in range(size):
         pick = _largest(numerator / denominator, 1)
         numerator = xp.where(places == pick, -xp.inf, numerator + take(worth, pick))

@@ -67,7 +67,8 @@ class Bernoulli:
         where = library(outputs).where
         if mask.shape[1] == outputs.shape[1]:
             return where(mask, outputs, -math.inf)
-        may_be_off, may_be_on = mask[:, 0::2], mask[:, 1::2]
+        may_be_off = mask[:, 0::2]
+        may_be_on = mask[:, 1::2]
         return where(may_be_on, where(may_be_off, outputs, math.inf), -math.inf)
 
     def to_env(self, actions: Array) -> Array:

@@ -27,7 +27,8 @@ class Gaussian:
 
     def __init__(self, space: spaces.Box) -> None:
         self.space = space
-        low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+        low = space.low.astype(np.float64)
+        high = space.high.astype(np.float64)
         # Bounds such as the largest float32 mean "no bound".
         self.bounded = bounded = (np.abs(low) < 1e15) & (np.abs(high) < 1e15)
         lower, upper = np.where(bounded, [low, high], 0)
@@ -42,7 +43,8 @@ class Gaussian:
 
     def sample(self, outputs: Array, rng: Rng | None) -> tuple[Array, Array]:
         size = outputs.shape[1] // 2
-        mean, log_std = outputs[:, :size], outputs[:, size:]
+        mean = outputs[:, :size]
+        log_std = outputs[:, size:]
         noise = np.zeros_like(mean) if rng is None else rng.standard_normal(mean.shape, np.float32)
         return mean + np.exp(log_std) * noise, self._log_prob(noise, log_std)
 

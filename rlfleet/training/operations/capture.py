@@ -68,7 +68,7 @@ class CapturedUpdate:
         self.variables: list[tuple[Tensor, Callable[[], float]]] = []
         self.written: dict[int, float] = {}
         self.checks = 0
-        self.checked_in = -1  # the last iteration in which a replay was checked
+        self.checked_in = 0.0  # the last iteration in which a replay was checked
 
     def add_variable(self, read: Callable[[], float]) -> Tensor:
         slot = self.slots[len(self.variables)]
@@ -93,15 +93,16 @@ class CapturingLearner(Learner):
         self.core = core
         self.parameters = list(optimizers.names)
         self.has_failed = False
-        self.inspected_in = -1
+        self.inspected_in = 0.0  # an iteration is known by the time at which it began
         self.conditions: Any = None
         self.updates: dict[Hashable, CapturedUpdate | None] = {}
         self.recording: CapturedUpdate | None = None
 
     def update(self, losses: Losses, owner: str = "") -> None:
-        if self.inspected_in != self.core.metrics.iteration:
+        if self.inspected_in != self.core.metrics.began or not self.core.iterating:
             self._inspect()
-        is_allowed = self.core.config.capture or self.is_built_in
+        home = getattr(getattr(losses, "function", None), "__module__", "")
+        is_allowed = self.core.config.capture or self.is_built_in and home.startswith("rlfleet.")
         if is_allowed and not self.has_failed and _is_replayable(losses):
             outputs, was_replayed = self._update(losses, owner)  # type: ignore[arg-type]
             for parameter, gradient in zip(self.parameters, outputs.gradients, strict=True):
@@ -122,7 +123,7 @@ class CapturingLearner(Learner):
     def _inspect(self) -> None:
         """Once in each iteration, look for code that the user has added, and for tensors."""
         core = self.core
-        self.inspected_in = core.metrics.iteration
+        self.inspected_in = core.metrics.began
         attributes = core.__dict__
         networks = [value for value in attributes.values() if isinstance(value, nn.Module)]
         self.modules = [module for network in networks for module in network.modules()]

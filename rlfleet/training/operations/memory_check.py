@@ -65,7 +65,8 @@ def network_needs(source: EnvSource, hidden: Sequence[int], memory_size: int) ->
     outputs = flatdim(source.action_space) if isinstance(source.action_space, LEAVES) else 0
     widths = [inputs + memory_size, *hidden, outputs]
     weights = 2 * sum(a * b for a, b in itertools.pairwise(widths)) + 6 * memory_size**2
-    weights += sum(400 * shape[1] * shape[2] for leaf in leaves if (shape := image_shape(leaf)))
+    images = filter(None, map(image_shape, leaves))
+    weights += sum(400 * height * width for _, height, width in images)
     name = f"hidden, with memory_size={memory_size}, {inputs:,} inputs and {outputs:,} outputs,"
     return {name: 6 * 4 * weights}
 

@@ -2,13 +2,16 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from rlfleet.envs.source import TrialHost
 from rlfleet.training.config import Config
 from rlfleet.training.team import Team
 from rlfleet.workers.backends import Backend, Connection, open_backend
+from rlfleet.workers.backends.process import ProcessBackend
 from rlfleet.workers.pool import Pool
+from rlfleet.workers.remote import RemoteWorker
+from rlfleet.workers.waiting import ctrl_c_deferred
 
 T = TypeVar("T")
 Factory = Callable[[int, int], Any]
@@ -36,14 +39,17 @@ class RunProcesses:
     def open(self) -> None:
         """Stop any processes that are left, and open the back end."""
         config = self.config
-        handed_over = self.trial.workers[0].detach() if self.trial else None  # type: ignore[union-attr]
-        self.close()
-        self.backend = open_backend(config.backend, config.processes, config.address)
+        if self.trial:
+            with ctrl_c_deferred():
+                connection = cast(RemoteWorker, self.trial.workers[0]).detach()
+                self.close()
+                self.cleanup.callback(connection.close)
+            self.backend: Backend | None = _WithFirstConnection(ProcessBackend(), connection)
+        else:
+            self.close()
+            self.backend = open_backend(config.backend, config.processes, config.address)
         if self.backend is not None:
             self.cleanup.callback(self.backend.close)
-        if handed_over and self.backend:
-            self.cleanup.callback(handed_over.close)
-            self.backend = _WithFirstConnection(self.backend, handed_over)
         self.are_running = True
 
     def add(self, role: str, factory: Factory, size: int, first: int = 0) -> Pool:
@@ -97,20 +103,22 @@ class RunProcesses:
         self, backend: Backend | None, role: str, factory: Factory, size: int, first: int
     ) -> Pool:
         config = self.config
-        pool = Pool(
-            backend,
-            factory,
-            size,
-            name=role,
-            timeout=config.worker_timeout,
-            max_restarts=config.max_restarts,
-            faults=self.faults,
-            start_timeout=config.start_timeout,
-            close_timeout=config.close_timeout * config.envs_per_worker,
-            first=first,
-            shows_progress=lambda result: getattr(result, "episode_returns", None),
-        )
-        return self.cleanup.enter_context(pool)
+        # Workers in this process are built in the constructor, which must stay interruptible.
+        with ctrl_c_deferred() if backend else contextlib.nullcontext():
+            pool = Pool(
+                backend,
+                factory,
+                size,
+                name=role,
+                timeout=config.worker_timeout,
+                max_restarts=config.max_restarts,
+                faults=self.faults,
+                start_timeout=config.start_timeout,
+                close_timeout=config.close_timeout * config.envs_per_worker,
+                first=first,
+                shows_progress=lambda result: getattr(result, "episode_returns", None),
+            )
+            return self.cleanup.enter_context(pool)
 
 
 class _WithFirstConnection:

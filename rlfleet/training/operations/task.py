@@ -52,7 +52,8 @@ def difference(old: Task, new: Task) -> str | None:
 
 def _is_same_file(old: Task, new: Task) -> bool:
     """A file may have been edited, or copied, or moved with its project and then edited."""
-    before, now = Path(old["file"]), Path(new["file"])
+    before = Path(old["file"])
+    now = Path(new["file"])
     has_moved = before.name == now.name and not before.exists()
     return before == now or old["content"] == new["content"] or has_moved
 

@@ -48,7 +48,8 @@ class ProcessConnection:
         self.replies = cast(IO[bytes], self.supervisor.stdout)
         self.spare_files: deque[MemoryFile] = deque(maxlen=4)
         self.process: psutil.Process | None = None
-        self.started, self.lock = False, threading.RLock()
+        self.started = False
+        self.lock = threading.RLock()
         if sys.platform == "linux":
             import fcntl
 
@@ -104,7 +105,8 @@ class ProcessConnection:
         """Return the worker's process, which prints its id first, or None if it died at once."""
         with self.lock, contextlib.suppress(ValueError, psutil.Error):
             if not self.started:
-                line, self.started = self.replies.readline(), True
+                line = self.replies.readline()
+                self.started = True
                 self.process = psutil.Process(int(line))
         return self.process
 

@@ -81,7 +81,8 @@ def _identity(pid: int) -> tuple[str, int, float]:
 
 class RayConnection:
     def __init__(self, actor: Any) -> None:
-        self.actor, self.closed = actor, False
+        self.actor = actor
+        self.closed = False
         self.identity = actor.identify.remote()
 
     @property
@@ -103,7 +104,8 @@ class RayConnection:
         return Message(data, [RayPayload(payloads)])
 
     def close(self) -> None:
-        was_open, self.closed = self.open, True
+        was_open = self.open
+        self.closed = True
         if was_open:
             ray.kill(self.actor)
 

@@ -44,7 +44,8 @@ PING = torch.neg, (torch.zeros(1),)
 
 class RpcConnection:
     def __init__(self, rank: int, local: bool, child: ProcessConnection | None = None) -> None:
-        self.rank, self.child = rank, child
+        self.rank = rank
+        self.child = child
         self.pid: int | None = rpc.rpc_sync(rank, os.getpid) if local else None
         self.replies: queue.SimpleQueue[Message | str] = queue.SimpleQueue()  # A str is an error.
         self.closed = False
@@ -76,7 +77,8 @@ class RpcConnection:
 
         def report(future: torch.futures.Future[Any]) -> None:
             try:
-                if isinstance(reply := future.wait(), Message):
+                reply = future.wait()
+                if isinstance(reply, Message):
                     self.replies.put(reply)
             except RuntimeError:
                 silent = 0 < 0.9 * timeout < time.monotonic() - sent
@@ -112,7 +114,8 @@ class RpcBackend:
     def _spawn(self, ranks: range, stack: contextlib.ExitStack) -> list[RpcConnection]:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="rlfleet-"))
         threads = stack.enter_context(ThreadPoolExecutor(len(ranks)))
-        children, imports = {}, []
+        children = {}
+        imports = []
         for rank in ranks:
             children[rank] = child = ProcessConnection(TORCH_CPP_LOG_LEVEL="ERROR")
             stack.callback(child.close)
@@ -163,7 +166,8 @@ def _join(rank: int, size: int, folder: str | None = None) -> None:
 
 
 def _join_torchrun(count: int) -> None:
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    rank = int(os.environ["RANK"])
+    size = int(os.environ["WORLD_SIZE"])
     if size != count + 1:
         raise BadInput(
             f"torchrun started {size} ranks in all, but these settings need {count + 1}: one "

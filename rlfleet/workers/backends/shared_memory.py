@@ -48,10 +48,12 @@ class SharedPayload:
     """A payload in one of this process's files. The file is in use while this object lives."""
 
     def __init__(self, file: MemoryFile, layout: Layout) -> None:
-        self.file, self.layout = file, layout
+        self.file = file
+        self.layout = layout
 
     def load(self) -> list[Any]:
-        file, size = self.file, self.layout.size
+        file = self.file
+        size = self.layout.size
         if len(file.mapping) < size:
             file.mapping = mmap.mmap(file.fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
         memory = np.frombuffer(file.mapping, np.uint8, size)
@@ -69,7 +71,8 @@ def _read(path: str, layout: Layout) -> Pickled:
 
 def write(payload: Pickled, path: str, name: str) -> Layout | Pickled:
     """In a worker, move a payload to the caller's file. Return it as it is if that cannot pay."""
-    spans, size = [], 0
+    spans = []
+    size = 0
     for buffer in payload.buffers:
         start = size + -size % ALIGNMENT if len(buffer) else size
         size = start + len(buffer)

@@ -74,7 +74,8 @@ class Collectives:
         if "cuda" in self.groups:
             self.groups["cuda"].abort()
         # In a thread, because Gloo first finishes any operation, even one with a silent rank.
-        groups, self.groups = self.groups, {}
+        groups = self.groups
+        self.groups = {}
         with contextlib.suppress(RuntimeError):  # no thread can start while Python exits
             closer = threading.Thread(target=groups.clear, daemon=True)
             closer.start()
