@@ -141,7 +141,7 @@ assert endings > 20
 # A **rollout** takes :math:`T = 32` steps in every copy, which gives tensors of the shape
 # ``[T, N]``. The loop over time has to stay, since each step depends on the one before. The
 # network's outputs are two logits and a value. We sample with ``torch.multinomial``, because
-# ``Categorical`` would wait for the device to check its arguments.
+# ``Categorical`` by default checks that its logits are valid, and that check waits for the device.
 
 LENGTH, GAMMA, LAM = 32, 0.99, 0.95
 
@@ -162,8 +162,9 @@ def first_rollout(network, envs):
 
 
 # %%
-# GAE is also a loop over time, with masks in place of branches. We scale each reward of 1 by
-# :math:`1 - \gamma`, which keeps the values between 0 and 1.
+# GAE is also a loop over time, with masks in place of branches. Every reward is 1, and we scale it
+# by :math:`1 - \gamma`, which keeps the values between 0 and 1. So ``1 - GAMMA`` in the code below
+# is the reward.
 
 
 def estimate_advantages(values, next_values, terminated, ended):
@@ -264,10 +265,9 @@ broken = train(64, first_rollout, iterations=15)
 print("final return of each seed:", *(f"{scores[-1]:.0f}" for scores in broken))
 
 # %%
-# Nothing raised an error, but no seed is much better than a random policy, which earns about 22.
-# When an agent does not learn, look at its data before its hyperparameters. We plot the pole's
-# angle in three of the copies, as the rollout stored it, and as the simulator reported it in
-# ``reached``.
+# Nothing raised an error, but the agent has not learned. A random policy earns about 22. When an
+# agent does not learn, look at its data before its hyperparameters. We plot the pole's angle in
+# three of the copies, as the rollout stored it, and as the simulator reported it in ``reached``.
 
 # fold: Plot the stored angles and the real ones
 # alt: The pole's angle against the step of a rollout, for three copies. On the left, the stored
@@ -347,7 +347,8 @@ assert not ratios_start_at_one(first_rollout)
 # We claimed that an iteration never waits for the device, and the simulated device can check that.
 # Since the shapes and addresses are fixed too, the *whole* iteration can be one CUDA graph: 32
 # steps of the policy and the simulator, GAE, and 20 updates. We check that replaying it gives
-# exactly the weights of eager iterations.
+# exactly the weights of eager iterations. The call that warms up before the capture trains too, so
+# it counts as one of the three iterations.
 
 
 def weights_after_three_iterations(captured):
@@ -433,9 +434,10 @@ assert stored[1024]["eager"] > 8 * stored[1024]["graph"]
 
 # %%
 # The CPU levels off early, because it does real work for each copy. The eager H100 is launch-bound
-# throughout: an iteration takes about as long with 65,536 copies as with 16, so its line is
-# straight. The graph removes about nine tenths of that fixed cost. Its line bends only at thousands
-# of copies, where the kernels finally have enough to do.
+# throughout: an iteration takes about as long with 65,536 copies, at the right of the figure, as
+# with 16. So its throughput grows in proportion to the number of copies. The graph removes about
+# nine tenths of that fixed cost. Its line bends only at thousands of copies, where the kernels
+# finally have enough to do.
 #
 # What are those steps worth?
 # ---------------------------
@@ -453,8 +455,8 @@ assert stored[1024]["eager"] > 8 * stored[1024]["graph"]
 #
 #    .. answer::
 #
-#       It needs nearly as many. So it uses over a hundred times as many steps to reach the same
-#       return.
+#       It needs nearly as many iterations as with 16 copies. So it uses over a hundred times as
+#       many steps to reach the same return.
 
 curves = {count: train(count, rollout, iterations=40, goal=100) for count in COUNTS}
 
@@ -491,8 +493,8 @@ assert 4096 * needed[4096] > 100 * 16 * needed[16]
 # copies need over a hundred times as many as 16. A larger batch gives a less noisy gradient, but
 # each iteration still makes 20 updates, and PPO's clip still limits how far they move the policy.
 # Once the gradient is accurate, more data adds little. The size at which that happens is called the
-# **critical batch size**. It is small for CartPole, and it is generally larger for harder tasks
-# with noisier gradients, such as a robot's locomotion.
+# **critical batch size**. It is small for CartPole. A task with noisier gradients needs more data
+# to make them accurate, so measure it on your own task.
 #
 # We can now estimate the time to that return, by multiplying the mean number of iterations by the
 # time of one iteration.
@@ -508,9 +510,9 @@ assert stored[4096]["graph"] * needed[4096] > stored[16]["graph"] * needed[16]
 # These estimates leave out start-up and capture. On the CPU, thousands of copies make training much
 # slower, since every step has to be paid for. On the H100 they cost little, but on this task they
 # gain nothing: with a graph, 4,096 copies have over a hundred times the throughput of 16, and reach
-# the return no sooner. CartPole is so easy that one CPU thread with 16 copies is competitive. So
-# raise :math:`N` for as long as the time to a return falls, and never choose it by steps per second
-# alone.
+# the return no sooner. CartPole is so easy that one CPU thread with 16 copies also needs only a
+# fraction of a second. So raise :math:`N` for as long as the time to a return falls, and never
+# choose it by steps per second alone.
 #
 # The H100 run also trained three seeds from start to finish, with 1,024 copies and a graph, until
 # their latest episodes averaged a return of 450. These times include the capture.
@@ -522,8 +524,8 @@ for result in h100["solving"]:
 # %%
 # This design needs an environment that can be written as tensor operations. An emulator, a game
 # engine or a web service cannot be, and still needs workers. The package's algorithms accept a
-# :section:`batched simulator <algorithms#batched-simulators>`, but they keep their workers and
-# batches, and do not turn a whole iteration into one graph.
+# :section:`batched simulator <algorithms#batched-simulators>`, but they pass its steps through
+# NumPy arrays on the host, and capture only the updates, not a whole iteration.
 #
 # Recap
 # -----

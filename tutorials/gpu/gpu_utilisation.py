@@ -209,7 +209,8 @@ assert list(waited.values()) == [True] * 4 + [False] * 2
 #
 # For example, let the CPU take 1,000 µs plus 1 µs for each sample, and the GPU 2,000 µs for any
 # batch. They break even at :math:`(2000 - 1000) / (1 - 0) = 1000` samples. The straight line is our
-# own simplification. Launches and kernels overlap, so the real curve has a sharper corner.
+# own simplification. The host launches while the GPU computes, so the GPU's real time is closer to
+# the larger of the two terms than to their sum.
 #
 # We fit the line by least squares on the *relative* error, so that the largest batches do not
 # decide everything. Beside the MLP, we fit DQN's convolutional network (CNN) on Atari images.
@@ -278,8 +279,9 @@ assert break_even(times(h100, "updates", "dqn")) < 1
 # Dots are measurements, and lines are fits. With the MLP, the H100 takes about as long for 65,536
 # samples as for one. The model puts the break-even between the measured sizes of 1,024 and 4,096,
 # and that is where the winner changes. Typical minibatches in RL have a few hundred samples, so
-# they are below it. With the CNN, the GPU wins at every size. Each sample costs the CPU hundreds of
-# times more, and even its fixed cost is the larger, since it has 1.7 million weights to update.
+# they are below it. With the CNN, the GPU wins at every size. On the CPU, a sample costs hundreds
+# of times as much with the CNN as with the MLP. The CPU also has a larger fixed cost than the GPU
+# here, because every update changes the CNN's 1.7 million weights.
 #
 # The model is useful if it predicts sizes that it was not fitted to. We try that on the CPU that
 # is running this lesson, by fitting three batch sizes and predicting three others.
@@ -298,7 +300,7 @@ for batch in 256, 2048, 65_536:
 
 # %%
 # Expect good predictions between the fitted sizes. Far beyond them the model tends to be too
-# optimistic, because a large batch no longer fits in the CPU's caches.
+# optimistic, probably because a large batch no longer fits in the CPU's caches.
 #
 # Copies have a fixed cost too
 # ----------------------------
@@ -322,17 +324,19 @@ assert h100["transfers"][-1]["pageable"] > 4 * h100["transfers"][-1]["pinned"]
 
 # %%
 # The last two columns predict the time to copy 512 Atari observations, each of four 84 by 84
-# frames. As pageable floats, they take longer than the H100's whole update. Pinning raises the
-# bandwidth several times, and sending bytes divides the size by four. So keep images as ``uint8``,
-# and convert them on the GPU, with ``images.to(device).float() / 255``. Small tensors pay only the
-# latency, so for them it is the number of copies that counts.
+# frames. As pageable floats, they take longer to copy than the H100 takes to update the CNN on
+# them. Pinning raises the bandwidth several times, and sending bytes divides the size by four. So
+# keep images as ``uint8``, and convert them on the GPU, with ``images.to(device).float() / 255``.
+# Small tensors pay only the latency, so for them it is the number of copies that counts.
 #
 # CUDA graphs
 # -----------
 # Every update launches the same kernels on different numbers. A **CUDA graph** records those
 # kernels once, which is called **capture**. A **replay** then runs them all with a single launch,
-# and runs no Python. Capture needs a stream other than the default one, and one ordinary call on
-# that stream first, so that the optimiser's state and the libraries' workspaces exist.
+# and runs no Python. CUDA cannot capture on the default stream, so we create a second one. The
+# function must first run once in the ordinary way, because a first call does set-up that must not
+# be replayed, such as creating the optimiser's state. ``wait_stream`` keeps the work of the two
+# streams in order.
 
 
 def capture(function):
@@ -379,8 +383,8 @@ assert len(h100["traces"]["graph"]["gpu"]) == len(h100["traces"]["eager"]["gpu"]
 
 # %%
 # The graph cuts the fixed cost roughly tenfold, and the H100 now beats the CPU at every size. A
-# graph does not shorten any kernel, so it gains little where the GPU was already busy, as with the
-# CNN at 1,024 samples.
+# graph removes launches and leaves the arithmetic as it is, so it gains little where the GPU was
+# already busy, as with the CNN at 1,024 samples.
 #
 # A graph holds kernels, their numeric arguments and the *addresses* of their tensors. So shapes
 # cannot change, and each new batch must be copied into the same tensors. A function that
@@ -501,7 +505,7 @@ assert errors(frozen)[:, -1].mean() > 4 * errors(eager)[:, -1].mean()
 
 # %%
 # Lines are the means of eight seeds, and bands are their range. The captured runs stop improving,
-# and end with several times the mean error. The right panel shows why: their updates level off,
+# and end with about ten times the mean error. The right panel shows why: their updates level off,
 # while the eager ones shrink to 0. During capture, Adam passed the Python float 0.3 to its kernel,
 # and the graph stored that number. ``set_lr`` changes a dict that no replay reads. A logger reads
 # that dict, so the logged schedule looks correct.
@@ -535,7 +539,7 @@ assert not capture_changes_nothing(Learner)
 # awaits an entropy coefficient, a clip range, and noise that is drawn with NumPy. Random numbers
 # that torch draws on the GPU are safe, and are new in each replay.
 #
-# In the package, :setting:`capture` says whether an algorithm's updates are replayed as
+# In the package, the setting :setting:`capture` says whether an algorithm's updates are replayed as
 # graphs, and ``diagnostics["captured"]`` is the fraction of them that were.
 #
 # Where should inference run?
@@ -555,7 +559,8 @@ assert at(acting, "graph", 256) < 16 * at(acting, "graph", 16) / 4
 
 # %%
 # **On the workers' CPUs,** as in IMPALA, suits a small network. For 16 environments, the MLP is
-# faster there than on the eager GPU, and a graph saves only some tens of microseconds.
+# faster there than on the eager GPU, and even a graph is only some tens of microseconds faster than
+# the CPU.
 #
 # **On the GPU, from each worker,** suits a convolutional network, which is over ten times as fast
 # there for 16 environments. Each process needs its own memory on the GPU, and by default processes

@@ -41,10 +41,11 @@ GPU.
 # device. Workers produce NumPy arrays, so a learner on a GPU must copy each batch there.
 #
 # To show a device bug we need two devices. If you have no GPU, we simulate one with
-# :func:`rlfleet.testing.device_guard`. It builds on PyTorch's **meta device**, whose tensors have
-# shapes but no values. The guard keeps their values in CPU memory, and refuses the operations that
-# CUDA would refuse. **Wherever the output says "meta", a real GPU would say "cuda".** The bugs
-# below that raise an error under the guard also raised one on an NVIDIA H100.
+# :func:`rlfleet.testing.device_guard`. It builds on PyTorch's **meta device**, whose tensors
+# normally have shapes but no values. The guard gives them values, which it keeps in CPU memory, and
+# it refuses the operations that CUDA would refuse. **So an error message that names the device
+# "meta" here would name "cuda" on a real GPU.** The bugs below that raise an error under the guard
+# also raised one on an NVIDIA H100.
 
 # fold: Imports and set-up
 import collections
@@ -96,8 +97,9 @@ print("The second device is", name)
 # The crash
 # ---------
 # A loss may not use every field of a batch, so ``LazyBatch`` moves each field only when it is read.
-# The package's algorithms pass every batch through the method ``to_device``, which ``losses``
-# replaces before it runs one small training iteration.
+# The package's algorithms pass every batch through the method ``to_device``. Our function
+# ``losses``, below, replaces that method, runs one small training iteration, and returns its
+# losses.
 
 
 class LazyBatch:
@@ -150,8 +152,8 @@ with raises():
 #    wrapper_CUDA_addmm)
 #
 # Both messages name ``addmm``, the matrix product in a linear layer, and its input ``mat1``. So the
-# traceback points at the network, which is correct. A device error is raised where two tensors
-# *meet*, and that can be far from the code that failed to move one of them.
+# traceback points at the network, although the network has no bug. A device error is raised where
+# two tensors *meet*, and that can be far from the code that failed to move one of them.
 #
 # The generic fix
 # ---------------
@@ -211,7 +213,8 @@ plt.show()
 #
 # The bug needs *both* a nested observation and a second device, and neither of our first tests had
 # both. The regression test does, for three algorithms, and it checks that the two devices give
-# about the same losses. It also has to fail when the bug is present.
+# about the same losses. It also has to fail when the bug is present, so we run it again with
+# ``LazyBatch``, where it stops at the first algorithm.
 
 
 def test_nested_observations_train_on_both_devices(move):
@@ -240,8 +243,10 @@ with raises():
 #
 # **Snapshots of the parameters.** Workers get NumPy arrays, and ``.numpy()`` refuses a GPU tensor.
 # The usual remedy, ``.cpu().numpy()``, hides a bug that appears only when the learner is on the
-# *CPU*. There it copies nothing, so the snapshot changes with each update. Ask for a copy instead,
-# with ``.to("cpu", copy=True)``. The next cell prints the three errors in this order.
+# *CPU*. For a CPU tensor, neither call copies anything, so the snapshot shares the parameter's
+# memory and changes with each update. Ask for a copy instead, with ``.to("cpu", copy=True)``. The
+# next cell prints the errors of float64, ``torch.zeros`` and ``.numpy()``, and then checks that
+# only the real copy keeps its values.
 
 with second_device() as device:
     x = torch.zeros(2, 3, device=device)
