@@ -38,6 +38,11 @@ class DispatchMode(TorchDispatchMode):
         return False  # Otherwise torch imports its compiler, which takes seconds.
 
 
+def changes_to(tensor: torch.Tensor) -> int:
+    """Count the changes in place to a tensor and its views. Inference mode keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def parameters_of(operation: Any) -> list[Any]:
     """Return an operation's parameters, which also say whether it writes to them."""
     return operation._schema.arguments

@@ -56,3 +56,13 @@ def test_progress_in_a_terminal_is_a_bar(monkeypatch):
     monkeypatch.setattr(sys, "stderr", stream)
     show_progress()
     assert "\r100%" in stream.getvalue() and "return 3" in stream.getvalue()
+
+
+@pytest.mark.parametrize("total", [1000, None])
+def test_a_notebooks_bar_is_full_when_training_reaches_its_goal_early(monkeypatch, total):
+    monkeypatch.setattr("tqdm.auto.tqdm", pytest.importorskip("tqdm.notebook").tqdm)
+    with Progress(0, total) as progress:
+        for result in history(None, 2, 3):
+            progress(None, result)
+    label, widget, _ = progress.bar.container.children
+    assert "100%" in label.value and widget.value == widget.max == 30

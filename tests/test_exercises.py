@@ -1,5 +1,6 @@
 """What a check tells a reader."""
 
+import pickle
 import subprocess
 import sys
 
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from rlfleet.testing import exercise, expect
+from rlfleet.testing import count_waits, device_guard, exercise, expect
 
 
 @exercise
@@ -93,6 +94,63 @@ def test_an_answer_that_returns_nothing_gets_a_hint_and_no_traceback(use):
         with pytest.raises(AssertionError) as caught:
             exercise(check)(answer)
         assert f"{name} can end without returning" in caught.value._render_traceback_()[-1]
+
+
+@pytest.mark.parametrize("collect", [lambda y: y, lambda y: [y, y], lambda y: {"y": y}])
+def test_a_missing_return_is_named_when_the_check_only_compares_the_result(collect):
+    def forgets(x):
+        x *= 2
+
+    def is_wrong(x):
+        if x > 0:
+            return x
+
+    check = exercise(lambda f: expect(collect(f(3)), collect(6), given="3", hint="Double it."))
+    for answer in forgets, is_wrong:
+        with pytest.raises(AssertionError) as caught:
+            check(answer)
+        assert ("`return`" in str(caught.value)) == (answer is forgets)
+
+
+@pytest.mark.parametrize("make", [torch.tensor, np.array, list])
+def test_an_answer_that_spoils_an_input_for_the_next_case_is_told_so(make):
+    @exercise
+    def check(first_plus):
+        values = make([1.0, 2.0])
+        for extra in 1, 2:
+            expect(first_plus(values, extra), 1 + extra, given="[1, 2]", hint="Add them.")
+
+    def in_place(values, extra):
+        values[0] += extra
+        return values[0]
+
+    with pytest.raises(AssertionError, match="in_place changed its argument `values`"):
+        check(in_place)
+    with pytest.raises(AssertionError) as caught:
+        check(lambda values, extra: values[0] - extra)
+    assert "changed" not in str(caught.value)
+
+
+def test_watching_an_answer_adds_no_wait_for_a_device():
+    @exercise
+    def check(double):
+        with device_guard() as device:
+            x = torch.ones(2, device=device)
+            with count_waits() as waits:
+                double(x)
+        expect(len(waits), 0, given="x", hint="Do not read it.")
+
+    check(lambda x: x.mul_(2))
+
+
+def test_a_check_can_send_an_answer_to_another_process():
+    received = []
+    exercise(lambda answer: received.append(pickle.loads(pickle.dumps(answer))))(triple)
+    assert received == [triple]
+
+
+def triple(x):
+    return 3 * x
 
 
 def test_an_error_inside_an_answer_keeps_its_traceback():

@@ -74,6 +74,14 @@ assert "torch._dynamo" not in sys.modules
     assert "aten.cos" in subprocess.check_output([sys.executable, "-c", code], text=True)
 
 
+def test_a_change_through_a_view_counts_as_a_change_to_its_tensor():
+    tensor = torch.zeros(2)
+    tensor[0].add_(1)
+    assert _torch_private.changes_to(tensor) == 1
+    with torch.inference_mode():
+        assert _torch_private.changes_to(torch.zeros(2)) == 0
+
+
 def test_a_process_starts_in_no_rpc_group():
     assert _torch_private.in_rpc_group() is False
 

@@ -1,6 +1,7 @@
 """Checks for the course's exercises, which tell a reader what is wrong with an answer."""
 
 import contextlib
+import copy
 import dis
 import functools
 import inspect
@@ -8,6 +9,7 @@ import io
 import itertools
 import math
 import reprlib
+import sys
 import textwrap
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -18,9 +20,38 @@ import numpy as np
 
 
 class _WrongAnswer(AssertionError):
+    got_none = False  # whether None stood where a value was expected
+
     def _render_traceback_(self) -> list[str]:
         """IPython shows this in place of a traceback, which would show the check's own code."""
         return str(self).splitlines()
+
+
+class _Watched:
+    """A reader's function, which notes when it changes an argument that the check may use again."""
+
+    def __init__(self, function: FunctionType, notes: set[str]) -> None:
+        functools.update_wrapper(self, function)
+        self._function = function
+        self._notes = notes
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        names = self._function.__code__.co_varnames[: self._function.__code__.co_argcount]
+        given = dict(zip(names, args, strict=False)) | kwargs
+        before = {name: _fingerprint(value) for name, value in given.items()}
+        result = self._function(*args, **kwargs)
+        if result is not None:  # otherwise, changing an argument is probably its job
+            self._notes.update(
+                f"{self._function.__name__} changed its argument `{name}` in place. The check may "
+                "use it again, so work on a copy unless the exercise asks for the change."
+                for name, value in given.items()
+                if _fingerprint(value) != before[name]
+            )
+        return result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process gets the function itself."""
+        return copy.copy, (self._function,)
 
 
 class _Check:
@@ -39,19 +70,24 @@ class _Check:
         if todo:
             print(f"This exercise is not answered yet: replace {todo[0]}.")
             return
+        silent = " or ".join(f.__qualname__ for f in functions if _may_return_none(f.__code__))
+        no_return = f"{silent} can end without returning a value. Is a `return` missing?"
+        notes: set[str] = set()
         try:
-            self._check(*answers)
-        except _WrongAnswer:
+            self._check(*(_Watched(a, notes) if inspect.isfunction(a) else a for a in answers))
+        except _WrongAnswer as wrong:
+            if silent and wrong.got_none:
+                notes.add(no_return)
+            wrapped = [textwrap.fill(note, 78) for note in sorted(notes)]
+            wrong.args = ("\n".join([str(wrong), *(_row("Note", n) for n in wrapped)]),)
             raise
         except Exception as error:
             # If the answer's own code raised, the traceback is what the reader needs.
             failed = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
-            silent = [f.__qualname__ for f in functions if _may_return_none(f.__code__)]
             if silent and not any(f.__code__ in failed for f in functions):
                 raise _WrongAnswer(
                     f"Not right yet.\nThe check could not use your result: {error!r}\n"
-                    f"Hint: {' or '.join(silent)} can end without returning a value. "
-                    "Is a `return` missing?"
+                    f"Hint: {no_return}"
                 ) from None
             error.add_note(
                 f"Not right yet: {self._check.__name__} could not finish with your answer. Look "
@@ -77,7 +113,7 @@ def exercise(check: Callable[..., object]) -> _Check:
     Called with a stub, the check says that the exercise is not answered yet, and runs nothing. A
     stub is ``...``, or a function or class whose own code has ``raise NotImplementedError``.
     Otherwise the check says that the answer is right, or raises. An answer that does not return
-    its result gets a hint that says so.
+    its result, or that fails after changing an argument in place, gets a note that says so.
 
     ``check.assert_rejects(*answers)`` tests the check itself. It prints nothing, and raises unless
     an :func:`expect` refuses those answers.
@@ -118,9 +154,35 @@ def expect(
         "Differs": place,
         "Hint": textwrap.fill(hint, 78),
     }
-    lines = [f"{name + ':':10}{text}".replace("\n", "\n" + " " * 10) for name, text in rows.items()]
-    shown = [line for line, text in zip(lines, rows.values(), strict=True) if text]
-    raise _WrongAnswer("\n".join(["Not right yet.", *shown]))
+    shown = [_row(name, text) for name, text in rows.items() if text]
+    wrong = _WrongAnswer("\n".join(["Not right yet.", *shown]))
+    wrong.got_none = _holds_none(got) and not _holds_none(expected)
+    raise wrong
+
+
+def _row(name: str, text: str) -> str:
+    return f"{name + ':':10}{text}".replace("\n", "\n" + " " * 10)
+
+
+def _holds_none(value: Any) -> bool:
+    return any(part is None for part in _parts(value))
+
+
+def _fingerprint(value: Any, depth: int = 2) -> Any:
+    """Something that is different after a tensor, an array or a container is changed in place."""
+    if isinstance(value, np.ndarray):
+        return hash(value.tobytes())
+    if isinstance(value, list | tuple | dict) and depth:
+        items = value.values() if isinstance(value, dict) else value
+        return [_fingerprint(item, depth - 1) for item in items]
+    if isinstance(value, int | float | str):
+        return repr(value)
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor):
+        from rlfleet._torch_private import changes_to  # reading the values could wait for a device
+
+        return changes_to(value)
+    return None
 
 
 def _parts(answer: Any) -> Iterator[Any]:

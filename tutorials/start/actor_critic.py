@@ -536,7 +536,8 @@ def check_n_step(n_step_advantage):
     for gamma, n, expected in (0.5, 1, -1.0), (0.5, 2, 3.0), (0.5, 3, 4.0), (1.0, 2, 14.0):
         given = {"rewards": rewards, "values": values, "gamma": gamma, "n": n}
         hint = "Discount n rewards, add values[n] discounted n times, and subtract values[0]."
-        expect(n_step_advantage(*given.values()), expected, given=given, hint=hint)
+        found = n_step_advantage(rewards.clone(), values.clone(), gamma, n)
+        expect(found, expected, given=given, hint=hint)
 
 
 # %%
@@ -580,11 +581,14 @@ check_n_step.assert_rejects(lambda r, v, gamma, n: n_step_advantage(r, v, gamma,
 @exercise
 def check_mixture(mixture):
     for lam, length in (0.5, 3), (0.9, 5), (0.0, 3), (1.0, 3):
-        found, given = [float(x) for x in mixture(lam, length)], {"lam": lam, "length": length}
-        expect(len(found), length, given=given, hint="Return one weight for each n from 1 to T.")
-        totals = [sum(found[k:]) for k in range(length)]
-        hint = "These are the total weights of the TD errors. The last n takes all that is left."
-        expect(totals, [lam**k for k in range(length)], given=given, hint=hint)
+        weights, given = mixture(lam, length), {"lam": lam, "length": length}
+        hint = "Return one weight for each n from 1 to T."
+        expect(weights, f"{length} weights", ok=len(weights) == length, given=given, hint=hint)
+        for k in range(length):
+            total = float(sum(weights[k:]))
+            wanted = f"weights for n > {k} that add up to {lam**k:g}"
+            hint = f"Yours add up to {total:g}. The last n takes all the weight that is left."
+            expect(weights, wanted, ok=abs(total - lam**k) < 1e-5, given=given, hint=hint)
 
 
 # %%

@@ -43,6 +43,9 @@ class Progress:
         self._log()
         if error_type is None and self.bar.n:  # training is done, even if it had steps to spare
             self.bar.total = self.bar.n
+            if hasattr(self.bar, "container"):  # a notebook's widget has its own copy of the total
+                _, widget, _ = self.bar.container.children
+                widget.max = self.bar.n
         self.bar.close()
 
     def _log(self) -> None:
