@@ -50,6 +50,23 @@ course_parts = {
     ],
     "language": ["grpo", "async_grpo", "tool_use", "weight_sync"],
 }
+# The routes of the landing page. "part/*" stands for the rest of that part's lessons. The build
+# fails if a route skips a lesson that the prerequisites of one of its stops require.
+to_impala = ["start/*", "agent_and_observers", "vtrace", "training_iteration"]
+course_routes = {
+    "I am new to RL": ["start/*", "tuning"],
+    "I have one weekend": [*to_impala, "trust/*"],
+    "I want to understand IMPALA": [
+        *to_impala,
+        *["replay_and_aggregators", "repeatable_async", "capacity_planning"],
+    ],
+    "I have my own problem": [
+        *["five_minutes", "your_own_environment", "start/*"],
+        *["tuning", "evaluation_state", "shipping_a_policy"],
+    ],
+    "My GPU is idle": ["start/*", "nested_observations_on_gpu", "gpu/*"],
+    "I train language models": ["start/*", "language/*"],
+}
 # These keep to about one core, so the build runs several at once, the longest first. The rest get
 # the machine to themselves.
 course_one_core = [
@@ -115,7 +132,9 @@ html_title = "rlfleet"
 html_favicon = "source/_static/logo.svg"
 html_static_path = ["source/_static"]
 html_css_files = ["course.css"]
-html_js_files = [(name, {"defer": "defer"}) for name in ("course.js", "narrow.js")]
+html_js_files = [
+    (name, {"defer": "defer"}) for name in ("predictions.js", "course.js", "narrow.js")
+]
 html_copy_source = False
 html_show_copyright = False
 html_domain_indices = False

@@ -66,6 +66,8 @@ def context(browser):
     # Reduced motion turns off transitions, which axe would catch halfway.
     context = browser.new_context(reduced_motion="reduce")
     context.set_default_timeout(120_000)  # a busy machine is no fault of the site
+    # These tests look at whole pages. test_predictions.py covers what a new reader sees.
+    context.add_init_script("try { localStorage.setItem('show-results', true) } catch {}")
     return context
 
 

@@ -37,7 +37,7 @@ FAULTS = """() => {
             .filter((e) => !e.closest("table, .math.notranslate:not(span), .output_html"))
             .filter((e) => shown(e) && e.getBoundingClientRect().right > article.right + 1),
         "hidden off to the right": all("article pre, .pst-scrollable-table-container")
-            .filter((e) => !e.closest(".highlight-python"))
+            .filter((e) => !e.closest(".highlight-python, .cell-output"))
             .filter((e) => shown(e) && e.scrollWidth > e.clientWidth),
         "broken image": all("img").filter((image) => !image.naturalWidth),
         "no alt text": all("article :is(img, svg[role=img])").filter(
@@ -53,7 +53,7 @@ FAULTS = """() => {
 # Highlighted code is thousands of spans in a dozen colours, so axe gets one span of each kind.
 SERIOUS = """async () => {
     const seen = new Set();
-    for (const span of document.querySelectorAll("pre:not(.wrapped) span")) {
+    for (const span of document.querySelectorAll("pre span")) {
         const kind = `${span.className} ${span.parentElement.tagName}`;
         if (seen.has(kind) && !span.closest("a")) span.replaceWith(span.textContent);
         seen.add(kind);
@@ -295,14 +295,51 @@ def test_on_a_phone_a_figure_enlarges_to_the_size_it_was_drawn_for(page, address
     assert page.locator("dialog[open]").count() == 0
 
 
-def test_an_output_that_wraps_on_a_phone_loses_no_word(page, address):
+@pytest.mark.parametrize("theme", ["light", "dark"])
+def test_on_a_phone_a_diagram_enlarges_and_keeps_its_colours(page, address, theme):
+    page.goto(f"{address}/contributing.html")
+    show(page, 390, theme)
+    small = page.locator("figure.diagram svg").first
+    page.get_by_role("button", name="Enlarge").first.press("Enter")
+    large = page.locator("dialog[open] svg")
+    assert large.bounding_box()["width"] > 1.3 * small.bounding_box()["width"]
+    fills = "(svg) => [...svg.children].map((shape) => getComputedStyle(shape).fill)"
+    assert large.evaluate(fills) == small.evaluate(fills)
+    page.keyboard.press("Escape")
+    assert page.locator("dialog[open]").count() == 0
+
+
+def test_on_a_phone_printed_output_keeps_its_lines_and_scrolls_by_keyboard(page, address):
     page.goto(f"{address}/tutorials/trust/learning_tests.html")
-    seen = []
-    for width in (1280, 390, 1280):
+    outputs, seen = page.locator(".cell-output pre"), []
+    lines = """(all) => all.map((pre) => {
+        const range = document.createRange();
+        range.selectNodeContents(pre);
+        const bottoms = [...range.getClientRects()].map((box) => Math.round(box.bottom));
+        return [pre.innerText, new Set(bottoms).size];
+    })"""
+    for width in (1280, 390):
         show(page, width, "light")
-        assert bool(page.locator("pre.wrapped .columns").count()) == (width == 390)
-        seen.append(" ".join(page.locator(".cell-output pre").all_inner_texts()).split())
-    assert seen[0] == seen[1] == seen[2]
+        seen.append(outputs.evaluate_all(lines))
+    assert seen[0] == seen[1]
+    wide = "(all) => all.filter((pre) => pre.scrollWidth > pre.clientWidth).map((p) => p.tabIndex)"
+    assert set(outputs.evaluate_all(wide)) == {0}
+
+
+@pytest.mark.parametrize(("width", "height"), [(1280, 720), (390, 664)])
+def test_every_route_and_its_hours_are_on_the_first_screen(page, address, width, height):
+    page.set_viewport_size({"width": width, "height": height})
+    page.goto(f"{address}/index.html")
+    page.evaluate("document.fonts.ready")
+    routes = page.locator(".route").all()
+    assert len(routes) >= 6
+    for route in routes:
+        box = route.bounding_box()
+        assert box["y"] + box["height"] <= height
+        assert re.search(r"[\d.]+ h, or [\d.]+ h with exercises", route.inner_text())
+    routes[0].locator("summary").press("Enter")
+    routes[0].get_by_role("link").first.click()
+    page.wait_for_url("**/five_minutes.html")
 
 
 def test_a_stacked_table_labels_every_cell_including_the_first(page, address):

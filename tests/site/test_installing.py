@@ -105,6 +105,20 @@ def make_wheel(folder, name, version, extra=""):
     return str(path)
 
 
+def test_with_no_address_the_first_cell_installs_an_uploaded_wheel_that_is_new_enough(
+    root, python, tmp_path
+):
+    cell = (root / "source/_ext/course/install.py").read_text()
+    cell += "\ninstall_missing({'rlfleet': ''}, '0.2.9')"
+    cell += "\nimport rlfleet; print(rlfleet.__version__)"
+    make_wheel(tmp_path, "rlfleet", "0.2.8")
+    assert "Download the package's wheel" in python("-c", cell).stderr.splitlines()[-1]
+    wheel = Path(make_wheel(tmp_path, "rlfleet", "0.2.10"))
+    wheel.rename(wheel.with_stem(f"{wheel.stem} (1)"))  # as a second download is named
+    done = python("-c", cell)
+    assert done.stdout.strip() == "0.2.10", done.stderr
+
+
 @pytest.mark.parametrize(
     ("installed", "editable", "expected"),
     [("0.1.0", False, "0.2.9"), ("0.2.10", False, "0.2.10"), ("0.1.0", True, "0.1.0")],

@@ -106,10 +106,11 @@ def built(root, tmp_path_factory):
     with open(course.folder / "conf.py", "a") as conf:
         conf.write('extensions = ["sphinx_copybutton", "course.build"]\n')
         conf.write('course_parts = {"start": ["first", "second"]}\n')
-    index = course.folder / "source/index.rst"
-    edit(index, "<five_minutes>", "<first>")
-    routes = r":lesson:`\w+`|:doc:`[^`]*reference/\w+>?`"
-    index.write_text(re.sub(routes, ":lesson:`first`", index.read_text()))
+        conf.write('course_routes = {"I want it all": ["start/*"]}\n')
+    edit(course.folder / "source/index.rst", "<five_minutes>", "<first>")
+    absent = r":lesson:`\w+`|:doc:`[^`]*reference/\w+>?`|(?<!`):section:`[^`]+`"
+    for page in course.folder.glob("source/*.rst"):
+        page.write_text(re.sub(absent, ":lesson:`first`", page.read_text()))
     (course.folder / "source/contributing.rst").write_text("Writing\n=======\n")  # links to the API
     course.first.parent.mkdir(parents=True)
     course.first.with_name("GALLERY_HEADER.rst").write_text("Start\n=====\n\nBegin here.\n")
@@ -150,6 +151,19 @@ def test_with_no_address_nothing_points_at_a_repository(built):
     assert not re.search("github.com|colab.research", built.page("first"))
     notebook = json.loads((built.site / "notebooks/first.ipynb").read_text())
     assert notebook["cells"][0]["source"][-1].startswith('install_missing({"rlfleet": ""}, "0.')
+
+
+def test_with_no_address_a_page_offers_the_wheel_that_the_site_serves(built):
+    wheel = re.search(r'href="../../(wheels/[^"]+)" download', built.page("first"))[1]
+    assert (built.site / wheel).is_file()
+
+
+def test_a_route_that_skips_a_needed_lesson_fails_the_build(course):
+    edit(course.second, "the first.", "it.\n\n.. prerequisites::\n\n   You need :lesson:`first`.")
+    edit(course.folder / "conf.py", '["start/*"]}', '["second"]}')
+    assert not course.build()
+    assert "'I want it all' must visit first before second" in course.errors
+    assert_brief(course)
 
 
 def test_new_prose_and_addresses_reach_page_and_notebook_without_a_rerun(course, monkeypatch):

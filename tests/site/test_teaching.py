@@ -50,6 +50,7 @@ def taught(built, example, tmp_path_factory):  # noqa: F811
 def test_hints_unfold_one_at_a_time_and_folded_code_still_shows_its_results(taught, browser):
     page = browser.new_page()
     page.goto((taught.site / "tutorials/start/second.html").as_uri())
+    page.get_by_role("switch").check()
     for shown in ("Learning objectives", "min to read", "return: 10.0", "Difficulty: easy"):
         assert page.get_by_text(shown).is_visible(), shown
     assert page.locator("figure.computed img.only-light").is_visible()
@@ -119,10 +120,11 @@ def test_a_fold_that_would_do_nothing_is_refused(example, tmp_path, new, words):
         lesson_of(example.replace("\n\n# fold: Imports", new), tmp_path)
 
 
-def test_the_reading_time_counts_prose_and_visible_code_but_not_folded_code(tmp_path):
+def test_the_reading_time_counts_prose_maths_and_visible_code_but_not_folded_code(tmp_path):
     def minutes(text):
         return lesson_of(f'"""\nA\n=\n\nB.\n"""\n\n{text}', tmp_path).reading_minutes([])
 
-    code = "x = 1\n" * 200
-    assert minutes(code) == minutes("# %%\n" + "# word\n" * 1800) == 11
+    code = "x = 1\n" * 100
+    assert minutes(code) == minutes("# %%\n" + "# word\n" * 1500) == 11
+    assert minutes("# %%\n" + "# .. math:: x\n" * 10) == 11
     assert minutes(f"# fold: Set-up\n{code}") == 1

@@ -78,22 +78,28 @@ with rlfleet.IMPALA("CartPole-v1", workers=0) as warm_up:
 #   an **update**. It then sends the workers a **snapshot**, a copy of the network's new parameters.
 #
 # :class:`rlfleet.IMPALA` is an algorithm with this design. The next cell starts two workers and
-# uses the current process as the learner. It trains until the mean return reaches 450, and saves
-# the agent before and after training. It then evaluates the trained agent in two ways, which we
-# compare below. Leaving the inner ``with`` block shuts the workers down.
+# uses the current process as the learner. It trains until the mean return reaches 50, and then
+# until it reaches 450. At both points it evaluates the agent in two ways, which we compare below.
+# It also saves the agent before and after training. Leaving the inner ``with`` block shuts the
+# workers down.
 
+history, scores = [], {}
 with tempfile.TemporaryDirectory() as folder:
     with rlfleet.IMPALA("CartPole-v1", workers=2, seed=0) as algo:
         algo.save(f"{folder}/before.pt")
-        history = algo.train(stop_return=450, max_steps=1_000_000)
+        for goal in (50, 450):
+            history += algo.train(stop_return=goal, max_steps=1_000_000)
+            scores[goal] = {
+                "training": history[-1]["return_mean"],
+                "sampled": algo.evaluate(episodes=20, explore=True)["return_mean"],
+                "greedy": algo.evaluate(episodes=20)["return_mean"],
+            }
         algo.save(f"{folder}/after.pt")
-        greedy = algo.evaluate(episodes=20)
-        sampled = algo.evaluate(episodes=20, explore=True)
 
     policies = {when: rlfleet.load_policy(f"{folder}/{when}.pt") for when in ("before", "after")}
 
-assert history[-1]["return_mean"] >= 450
-assert greedy["return_mean"] >= 300
+assert scores[450]["training"] >= 450
+assert scores[450]["greedy"] >= 300
 
 # %%
 # Every page of this course is a program that checks its claims with ``assert`` statements like
@@ -105,8 +111,8 @@ assert greedy["return_mean"] >= 300
 # ------------------
 # ``history`` is a list with one dict of results for each **iteration**, which is one round of
 # collecting fragments and learning from them. The key ``return_mean`` holds the mean return of the
-# last 100 training episodes. A plot of it against the number of environment steps is called a
-# **learning curve**.
+# last 100 training episodes, or ``None`` until the first episode has ended. A plot of it against
+# the number of environment steps is called a **learning curve**.
 
 # alt: Mean return against environment steps. It rises from under 50 to the dashed goal of 450.
 # thumbnail
@@ -116,7 +122,8 @@ plt.show()
 # %%
 
 # fold: Print the first and last results
-first, last = history[0], history[-1]
+first = next(result for result in history if result["return_mean"] is not None)
+last = history[-1]
 print(f"The mean return rose from {first['return_mean']:.0f} to {last['return_mean']:.0f}")
 print(f"in {last['env_steps']:,} environment steps and {last['wall_s']:.1f} s.")
 assert first["return_mean"] < 50
@@ -127,39 +134,47 @@ assert first["return_mean"] < 50
 #
 # Training score and evaluation score
 # -----------------------------------
-# After training, we called ``evaluate``, which plays new episodes without learning from them.
+# At each goal we called ``evaluate``, which plays new episodes without learning from them.
 #
 # .. predict::
 #
-#    Training stopped as soon as the mean return reached 450. Must the evaluation also score about
-#    450?
+#    We first paused training as soon as the mean return reached 50. Roughly what did
+#    ``algo.evaluate(episodes=20)`` score at that moment?
 #
 #    .. answer::
 #
-#       No. It is usually higher, and often a perfect 500. The two numbers measure different
+#       It scored far more than 50, usually several times as much. The two numbers measure different
 #       policies, as explained below.
 
-# fold: Print the three scores
-print(f"last 100 training episodes:    {last['return_mean']:.0f}")
-print(f"final policy, sampled actions: {sampled['return_mean']:.0f}")
-print(f"final policy, greedy actions:  {greedy['return_mean']:.0f}")
+# fold: Print the three scores at each goal
+labels = {
+    "training": "last 100 training episodes",
+    "sampled": "evaluation, sampled actions",
+    "greedy": "evaluation, greedy actions",
+}
+print(f"{'':27}{'early':>7}{'final':>7}")
+for kind, label in labels.items():
+    print(f"{label:27}{scores[50][kind]:7.0f}{scores[450][kind]:7.0f}")
+assert scores[50]["greedy"] > max(scores[50]["sampled"], scores[50]["training"])
 
 # %%
-# There are two reasons why these scores can differ, apart from the random variation in a mean of
-# only 20 evaluation episodes.
+# Read down the early column. There are two reasons why its scores differ, apart from the random
+# variation in a mean of only 20 evaluation episodes.
 #
 # First, **the training score describes the past**. It averages 100 episodes, most of which were
 # played by earlier versions of the policy. While the policy is improving, the average lags behind
-# it. This lag is why the training score in the first row can be lower than the final policy's score
-# with sampled actions in the second.
+# it. This lag is why the training score in the first row is usually lower than the current policy's
+# score with sampled actions in the second.
 #
 # Second, **training and evaluation choose actions differently**. The network outputs a probability
 # for each action, such as 0.8 for right and 0.2 for left. During training, the worker *samples*
 # from those probabilities, so it pushes left one time in five. This **exploration** is how the
 # agent discovers better actions, but it also causes mistakes. By default, evaluation is **greedy**:
 # it always takes the most probable action. Passing ``explore=True`` makes evaluation sample its
-# actions instead. The second and third rows therefore show the same policy with and without
-# exploration. They are equal when both reach the limit of 500.
+# actions instead. The second and third rows therefore show the same network with and without
+# exploration. Early in training, it often prefers the right action only slightly, so sampling costs
+# it much of its score. By the end it is more certain, and both rows are usually at or near the
+# limit of 500.
 #
 # Greedy actions usually score higher, but not on every task. When you report a score, say which
 # kind it is.
@@ -343,48 +358,10 @@ check_training.assert_rejects(saves_too_soon)
 # ---------------------
 # The rest of the course builds the system that you have just run. Each lesson writes one part of
 # it, breaks that part in a way that happens in practice, finds the cause, and adds a test for the
-# fix.
+# fix. The next lesson, :lesson:`policy_gradients`, explains why the agent learns at all.
 #
-# **Start.** Three lessons explain why the agent learns. :lesson:`policy_gradients` derives the
-# basic update, :lesson:`actor_critic` reduces its noise with a value function (a prediction of the
-# rewards still to come), and :lesson:`ppo` makes it safe to train several times on the same data.
-#
-# **PyTorch RPC.** These lessons show how one process calls a function in another, which is a remote
-# procedure call (RPC). :lesson:`agent_and_observers` trains with one remote call for each action,
-# :lesson:`batched_inference` removes most of those calls, and :lesson:`distributed_autograd` sends
-# gradients between processes. :lesson:`after_rpc` moves on to Monarch and Ray, two other frameworks
-# for distributed programs.
-#
-# **IMPALA.** When sampling and learning run at the same time, workers act with an old policy, and
-# :lesson:`vtrace` corrects for that. :lesson:`training_iteration` builds the training loop,
-# :lesson:`replay_and_aggregators` reuses old fragments, and :lesson:`repeatable_async` makes
-# training reproducible. :lesson:`pixels` trains on images, and :lesson:`recurrent_policies` gives
-# the policy a memory.
-#
-# **Recommenders.** :lesson:`recommending_slates` runs a different algorithm, SlateQ, on the same
-# workers. :lesson:`nested_observations_on_gpu` finds out why SlateQ crashes when it runs on a GPU.
-#
-# **Using a GPU.** :lesson:`gpu_utilisation` explains why a GPU is often idle during RL, and
-# :lesson:`environments_on_the_gpu` runs thousands of environments on it.
-#
-# **Trusting a result.** Most RL bugs raise no error. :lesson:`throughput_and_sample_efficiency`
-# shows how to compare runs fairly. :lesson:`learning_tests`, :lesson:`evaluation_state` and
-# :lesson:`episode_boundaries` each catch one family of silent bugs, and in
-# :lesson:`debugging_challenge` you find some yourself.
-#
-# **Scaling up.** :lesson:`faults_and_checkpoints` recovers from crashes, :lesson:`many_machines`
-# adds machines, and :lesson:`several_learners` divides the updates between processes.
-# :lesson:`your_own_environment` connects your own task, and :lesson:`capacity_planning` estimates
-# how many workers it needs.
-#
-# **In practice.** :lesson:`tuning` chooses hyperparameters, :lesson:`action_masks` rules out
-# illegal actions, :lesson:`your_own_algorithm` extends the package, and :lesson:`shipping_a_policy`
-# exports the result.
-#
-# **Language models.** :lesson:`grpo` trains a language model from rewards, and :lesson:`async_grpo`
-# applies IMPALA's ideas to that training.
-#
-# The lessons are meant to be read in this order. If you already have a task to solve, go to
+# :ref:`The path <the-path>` lists every lesson in order, and the :ref:`routes <short-routes>` pick
+# out those that you need for one goal. If you already have a task to solve, go to
 # :lesson:`your_own_environment`. If a run is already failing, look it up in
 # :doc:`/reference/symptoms`.
 #

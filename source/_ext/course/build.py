@@ -22,7 +22,7 @@ from sphinx.environment import BuildEnvironment
 from sphinx.errors import ConfigError
 from sphinx.util.docutils import SphinxDirective
 
-from . import assets, markup, private_sphinx
+from . import assets, markup, private_sphinx, routes
 from .addresses import find_addresses
 from .code_links import link_code
 from .lessons import read_part
@@ -37,6 +37,7 @@ from .pages import (
     lesson_rst,
     path_rst,
     reference_rst,
+    routes_rst,
 )
 from .results import Results, digest
 
@@ -78,6 +79,7 @@ class Course:
             read_part(self.root / "tutorials" / part, [n for n in names if self.wanted(part, n)])
             for part, names in config.course_parts.items()
         ]
+        self.routes = self.read_routes(config)
         reference = {path.stem for path in Path(app.srcdir, "reference").glob("*.rst")}
         if self.only:
             absent = {n for n in reference if not (self.site / f"reference/{n}.html").exists()}
@@ -102,6 +104,25 @@ class Course:
             near = difflib.get_close_matches(self.only, self.names) or self.names
             raise ConfigError(f"No lesson is named {self.only!r}. Try: {', '.join(near)}.")
 
+    def read_routes(self, config: Config) -> dict[str, list[str]]:
+        """Each route's lessons. A build of one lesson has only the routes that it has pages for."""
+        parts = {
+            part: [name for name in names if name in self.names]
+            for part, names in config.course_parts.items()
+        }
+        lessons = {lesson.name: lesson for part in self.parts for lesson in part.lessons}
+        found = {goal: routes.stops(route, parts) for goal, route in config.course_routes.items()}
+        if self.only:
+            return {goal: names for goal, names in found.items() if lessons.keys() >= set(names)}
+        faults = [
+            f"In course_routes in conf.py, {goal!r} {fault}."
+            for goal, names in found.items()
+            for fault in routes.faults(names, lessons, parts)
+        ]
+        if faults:
+            raise ConfigError("\n".join(faults))
+        return found
+
     def wanted(self, part: str, name: str) -> bool:
         """A build of one lesson keeps the pages that the site has already, and adds no others."""
         if name not in self.names:
@@ -115,10 +136,11 @@ class Course:
         if not app.config.course_preview:
             asked = [lesson for lesson in lessons if self.only in ("", lesson.name)]
             results.bring_up_to_date(asked, app.config.course_one_core)
+        self.wheel = assets.build_wheel(self.root, self.site)
         for lesson in lessons:
             result = results.load(lesson)
             page = self.pages[lesson.name] = Page(lesson, result, self.names.index(lesson.name) + 1)
-            write_if_changed(self.rst(lesson.name), lesson_rst(page, self.addresses))
+            write_if_changed(self.rst(lesson.name), lesson_rst(page, self.addresses, self.wheel))
             # The byte order mark tells a browser the encoding, where the server does not.
             script = "\ufeff" + lesson.path.read_text(encoding="utf-8-sig")
             write_if_changed(self.site / f"{lesson.docname}.py.txt", script)
@@ -127,11 +149,12 @@ class Course:
         private_sphinx.add_pages(app, {one.docname: self.rst(one.name) for one in lessons})
         private_sphinx.relocate_warnings(self.relocate)
         assets.copy_static(self.site / "_static")
-        self.wheel = assets.build_wheel(self.root, self.site)
         package = self.addresses.package(self.wheel)
         self.setups = {one.name: setup_cells(one, package, app.config.release) for one in lessons}
         first = next(iter(self.pages.values()), None)
+        stops = {goal: [self.pages[name] for name in names] for goal, names in self.routes.items()}
         pieces = {
+            "course-routes": routes_rst(stops),
             "course-agent": html("agent", first),
             "course-path": path_rst(self.parts, self.pages),
             "course-reference": reference_rst(self.reference),
@@ -215,6 +238,7 @@ def start(app: Sphinx, config: Config) -> None:
 
 def setup(app: Sphinx) -> dict[str, Any]:
     app.add_config_value("course_parts", {}, "env")
+    app.add_config_value("course_routes", {}, "")
     app.add_config_value("course_reference", [], "env")
     app.add_config_value("course_one_core", [], "")
     app.add_config_value("course_page", "", "")

@@ -4,7 +4,9 @@ def install_missing(needs: dict[str, str], version: str) -> None:
     import importlib.metadata
     import importlib.util
     import json
+    import os
     import re
+    import shutil
     import subprocess
     import sys
     import tempfile
@@ -18,18 +20,31 @@ def install_missing(needs: dict[str, str], version: str) -> None:
         editable = source.get("dir_info", {}).get("editable")
         return not editable and numbers(package.version) < numbers(version)
 
+    def uploaded_wheel() -> str:
+        """The newest wheel in this folder, if it is new enough."""
+        wheels = [name for name in os.listdir() if re.fullmatch(r"rlfleet-[\d.]+-.*\.whl", name)]
+        recent = [name for name in wheels if numbers(name.split("-")[1]) >= numbers(version)]
+        if not recent:
+            return ""
+        newest = max(recent, key=numbers)
+        # A browser may have added " (1)" to the name, which pip would refuse.
+        proper = f"rlfleet-{newest.split('-')[1]}-py3-none-any.whl"
+        return shutil.copy(newest, os.path.join(tempfile.mkdtemp(), proper))
+
     # A folder that only shares the name, such as a clone, has no origin.
     found = {name: importlib.util.find_spec(name) for name in needs}
-    wanted = [needs[name] for name, spec in found.items() if not (spec and spec.origin)]
+    missing = {name for name, spec in found.items() if not (spec and spec.origin)}
     installed = next(iter(importlib.metadata.distributions(name="rlfleet")), None)
     upgrade = installed and is_outdated(installed)
-    if upgrade:
-        wanted.append(needs["rlfleet"])
+    wanted = [needs[name] for name in sorted(missing - {"rlfleet"})]
+    if upgrade or "rlfleet" in missing:
+        wanted.append(uploaded_wheel() or needs["rlfleet"])
     if "" in wanted:
         raise ModuleNotFoundError(
-            f"This notebook needs rlfleet {version} or later, and was built with no address to "
-            "fetch it from. Get a clone of the course (in Colab, upload it), run "
-            "`%pip install path/to/the/clone`, then run this cell again."
+            f"This notebook needs rlfleet {version} or later. Download the package's wheel from "
+            f"the top of this lesson's page, put it in {os.getcwd()} (in Colab, upload it to the "
+            "Files pane), and run this cell again. If you have a clone of the course, you can "
+            "run `%pip install path/to/the/clone` instead."
         )
     if not wanted:
         return

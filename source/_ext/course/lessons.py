@@ -14,8 +14,18 @@ FOLD = re.compile(r"^# fold:(.*)\n", re.MULTILINE)
 REQUIRES = re.compile(r"^# requires:(.*)\n", re.MULTILINE)
 DATA = re.compile(r"^\.\. interactive::.*\n\s+:data: *(\w+)", re.MULTILINE)
 OPENING = re.compile(r"\s*(?:=+\n)?(.+)\n=+\n+(?:\.\. .*\n+)*((?:.+\n?)+)")
-# Rough speeds for a reader who is new to the subject.
-WORDS_PER_MINUTE, CODE_LINES_PER_MINUTE = 180, 20
+# Rough times for a reader who is new to the subject, and works through the page.
+SECONDS_PER_WORD = 0.4
+SECONDS_PER_CODE_LINE = 6
+SECONDS_PER_FIGURE = 30
+SECONDS_IN_PROSE = {
+    ":math:`": 2,
+    ".. math::": 60,
+    ".. diagram::": SECONDS_PER_FIGURE,
+    ".. predict::": 60,
+    ".. question::": 60,
+}
+EXERCISE_MINUTES = re.compile(r"^ +:minutes: *(\d+)", re.MULTILINE)
 
 
 class LessonError(Exception):
@@ -76,13 +86,23 @@ class Lesson:
     def code(self) -> list[Cell]:
         return [cell for cell in self.cells if cell.is_code]
 
+    @property
+    def prose(self) -> str:
+        return "\n".join(cell.source for cell in self.cells if not cell.is_code)
+
+    @property
+    def exercise_minutes(self) -> int:
+        return sum(map(int, EXERCISE_MINUTES.findall(self.prose)))
+
     def reading_minutes(self, skipped: list[Cell]) -> int:
-        """The time to read the prose, and the code that is neither folded nor in ``skipped``."""
-        prose = " ".join(cell.source for cell in self.cells if not cell.is_code)
+        """The time for the prose, the figures, and code that is not folded or in ``skipped``."""
         shown = [cell for cell in self.code if not cell.fold_label and cell not in skipped]
-        words = len(re.findall(r"\S*\w\S*", prose))
         lines = sum(bool(line.strip()) for cell in shown for line in cell.text.splitlines())
-        return math.ceil(words / WORDS_PER_MINUTE + lines / CODE_LINES_PER_MINUTE)
+        seconds = SECONDS_PER_WORD * len(re.findall(r"\S*\w\S*", self.prose))
+        seconds += SECONDS_PER_CODE_LINE * lines
+        seconds += SECONDS_PER_FIGURE * sum(len(cell.alts) for cell in self.code)
+        seconds += sum(each * self.prose.count(mark) for mark, each in SECONDS_IN_PROSE.items())
+        return math.ceil(seconds / 60)
 
 
 @dataclass

@@ -141,9 +141,7 @@ def setup_cells(lesson: Lesson, package: str, version: str) -> list[Any]:
     installer = Path(__file__).with_name("install.py").read_text(encoding="utf-8")
     title = "# @title Set-up: run this first\n"
     if not package:
-        title += (
-            "# If rlfleet is missing, install it from a clone: %pip install path/to/the/clone\n"
-        )
+        title += "# If rlfleet is missing, first upload the wheel that this lesson's page offers.\n"
     calls = f"install_missing({json.dumps(needs)}, {json.dumps(version)})"
     if any("matplotlib.animation" in cell.text for cell in lesson.code):
         installer += "\n\n" + Path(__file__).with_name("animations.py").read_text(encoding="utf-8")

@@ -80,11 +80,12 @@ def cell_rst(page: Page, cell: Cell, index: int) -> str:
     return directive("container:: cell" + (" printed" if output else ""), body) if body else ""
 
 
-def lesson_rst(page: Page, addresses: Addresses) -> str:
+def lesson_rst(page: Page, addresses: Addresses, wheel: str) -> str:
     lesson = page.lesson
     opening = lesson.cells[0].source
     heading_ends = opening.index("\n", opening.index(lesson.title) + len(lesson.title) + 1)
-    parts = [opening[:heading_ends], html("lesson_bar", page, addresses), opening[heading_ends:]]
+    bar = html("lesson_bar", page, addresses, wheel)
+    parts = [opening[:heading_ends], bar, opening[heading_ends:]]
     index = 0
     for cell in lesson.cells[1:]:
         parts.append(cell_rst(page, cell, index) if cell.is_code else cell.text)
@@ -97,9 +98,25 @@ def toctree(caption: str, docnames: list[str]) -> str:
     return directive(head, "\n".join(docnames)) if docnames else ""
 
 
+def hours(minutes: int) -> str:
+    """To the nearest half hour."""
+    return f"{max(round(minutes / 30), 1) / 2:g} h"
+
+
+def times(pages: list[Page]) -> tuple[str, str]:
+    """How long these lessons take to read, and how long with their exercises."""
+    reading = sum(page.reading_minutes for page in pages)
+    return hours(reading), hours(reading + sum(page.lesson.exercise_minutes for page in pages))
+
+
+def routes_rst(routes: dict[str, list[Page]]) -> str:
+    return "".join(html("route", goal, pages, *times(pages)) for goal, pages in routes.items())
+
+
 def path_rst(parts: list[Part], pages: dict[str, Page]) -> str:
     """One section a part, with a card for each of its lessons."""
-    text = ""
+    reading, working = times(list(pages.values()))
+    text = f"The {len(pages)} lessons take about {reading} to read, or {working} with exercises.\n"
     for part in (part for part in parts if part.lessons):
         cards = "".join(
             directive(

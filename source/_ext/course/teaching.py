@@ -57,6 +57,8 @@ class Question(SphinxDirective):
             label = f"Question {self.env.new_serialno('question') + 1}"
         title = nodes.paragraph("", label, classes=["question-title"])
         node = nodes.container("", title, *self.parse_content_to_nodes(), classes=["question"])
+        if self.name == "predict":
+            node["classes"].append("prediction")  # predictions.js hides its result
         if not with_class(node, "answer-body"):
             raise self.error(f"Indent an '.. answer::' directive inside this {self.name}.")
         return [node]
@@ -97,11 +99,10 @@ class FoldAnswersAndHints(SphinxTransform):
 def faults(lesson: Lesson) -> Iterator[tuple[int, str]]:
     """What a lesson that states its objectives still lacks, each with a line of its script."""
     cells = [cell for cell in lesson.cells if not cell.is_code]
-    prose = "\n".join(cell.source for cell in cells)
-    if ".. objectives::" not in prose:
+    if ".. objectives::" not in lesson.prose:
         return
     for part, pattern in REQUIRED_PARTS.items():
-        if not re.search(pattern, prose, re.MULTILINE):
+        if not re.search(pattern, lesson.prose, re.MULTILINE):
             yield 1, f"a lesson with objectives also needs {part}"
     for cell in cells:
         for options in EXERCISE_OPTIONS.findall(cell.source):
