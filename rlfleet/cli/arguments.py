@@ -18,6 +18,7 @@ from rlfleet.training.checked_fields import Options, about, kind_of, option
 from rlfleet.training.config import EvaluationOptions, Goal
 from rlfleet.training.operations.run_folder import SETTINGS
 from rlfleet.training.operations.settings_toml import read_settings, relocated
+from rlfleet.training.other_libraries import suggest
 
 ALGORITHMS = {name.lower(): name for name in algorithms.ALGORITHMS}
 ENV_HELP = "A Gymnasium id, module:Id, or file.py:function."
@@ -80,7 +81,7 @@ def parse(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
     if unknown:
         flags = re.findall(r"^ +(--[\w-]+)", parser.format_help(), re.MULTILINE)
         word = unknown[0].partition("=")[0]
-        hint = nearest(word, flags) if word.startswith("-") else f"See `{parser.prog} --help`."
+        hint = suggest(word, flags) if word.startswith("-") else f"See `{parser.prog} --help`."
         raise BadInput(f"Unexpected argument {word!r}. {hint}")
     given = {name: value for name, value in vars(arguments).items() if value is not None}
     if "env_kwargs" in given:

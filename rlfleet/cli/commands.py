@@ -31,6 +31,7 @@ from rlfleet.training.operations.progress import Progress
 from rlfleet.training.operations.result_logs import METRICS
 from rlfleet.training.operations.run_folder import SETTINGS, RunFolder, require_unused
 from rlfleet.training.operations.settings_toml import CODE, absolute, read_settings, relocated
+from rlfleet.training.other_libraries import suggest
 from rlfleet.workers.pool import Pool
 
 Flags = dict[str, Any]
@@ -204,7 +205,7 @@ def _split(given: Flags) -> tuple[Any, RunOptions, Flags]:
     kind = algorithm_named(name)
     known = ["algorithm", "env", *RunOptions.fields(), *kind.config_class.fields()]
     for key in given.keys() - known:
-        raise BadInput(f"{name} has no setting {key!r}. {nearest(key, known)}")
+        raise BadInput(f"{name} has no setting {key!r}. {suggest(key, known)}")
     if not isinstance(given.get("env"), str):
         raise BadInput(
             f"Name an environment too: rlfleet train {name} CartPole-v1, or give --env file.py:name"

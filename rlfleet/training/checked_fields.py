@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from rlfleet.errors import BadInput, nearest
+from rlfleet.training.other_libraries import suggest
 
 Field = dataclasses.Field[Any]
 
@@ -65,7 +66,7 @@ class Options:
     def field(cls, name: str) -> Field:
         if name not in (fields := cls.fields()):
             declared = any(name in inspect.get_annotations(kind) for kind in cls.__mro__)
-            hint = f"Put @dataclass above {cls.__name__}." if declared else nearest(name, fields)
+            hint = f"Put @dataclass above {cls.__name__}." if declared else suggest(name, fields)
             raise BadInput(f"There is no setting called {name!r}. {hint}")
         return fields[name]
 
