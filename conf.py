@@ -106,6 +106,7 @@ extensions = [
     "sphinx.ext.napoleon",
     "sphinx_copybutton",
     "course.build",
+    "other_names",
     "reference",
     "search",
     "sections",

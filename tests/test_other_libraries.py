@@ -3,8 +3,8 @@
 import pytest
 
 import rlfleet
-from rlfleet.cli.arguments import RunOptions
 from rlfleet.cli import main
+from rlfleet.cli.arguments import RunOptions
 from rlfleet.errors import BadInput
 from rlfleet.training.other_libraries import equivalents
 

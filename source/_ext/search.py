@@ -1,7 +1,7 @@
 """Write what ``_static/search.js`` searches: an entry for each section, definition and table row.
 
-Sphinx's own search knows only which words a whole page holds, and wants every word of a query.
-``source/search_terms.toml`` adds the words that readers use and pages do not.
+MiniSearch indexes them in the browser. ``source/search_terms.toml`` adds the words that readers use
+and pages do not, and each setting also answers to its names in other libraries.
 """
 
 import json
@@ -14,6 +14,8 @@ from bs4 import BeautifulSoup, Tag
 from sphinx.application import Sphinx
 from sphinx.environment import BuildEnvironment
 from sphinx.util import logging
+
+from rlfleet.training.other_libraries import equivalents
 
 logger = logging.getLogger(__name__)
 TERMS = "search_terms.toml"
@@ -54,8 +56,7 @@ def read_part(part: Tag) -> dict[str, Any]:
         first, *rest = part.extract().find_all(["td", "th"])
         for cell in rest[:-1]:
             cell.append(" ·")
-        found = entry(anchor, words(first), [words(code) for code in first.select("code")], *rest)
-        return found | {"row": True}
+        return entry(anchor, words(first), [words(code) for code in first.select("code")], *rest)
     meaning = part.find_next_sibling("dd")
     names = [words(name) for name in part.select(".sig-name")] or [words(part)]
     title = words(part)
@@ -101,6 +102,14 @@ def add_terms(pages: dict[str, list[dict[str, Any]]], terms: dict[str, Any]) -> 
             targets[target]["terms"] = phrases
 
 
+def add_other_names(settings: list[dict[str, Any]]) -> None:
+    """A name that is also one of our own settings is left to lead there."""
+    entries = {one["anchor"].removeprefix("setting-"): one for one in settings}
+    for name in equivalents():
+        if name.ours in entries and name.theirs not in entries:
+            entries[name.ours]["names"].append(name.theirs)
+
+
 def write_index(app: Sphinx, error: Exception | None) -> None:
     if error:
         return
@@ -108,6 +117,7 @@ def write_index(app: Sphinx, error: Exception | None) -> None:
         docname: json.loads(stored(app, docname).read_text(encoding="utf-8"))
         for docname in sorted(app.env.found_docs)
     }
+    add_other_names(pages.get("reference/settings", []))
     path = Path(app.srcdir, TERMS)
     try:
         faults = list(add_terms(pages, tomllib.loads(path.read_text(encoding="utf-8"))))

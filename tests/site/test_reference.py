@@ -92,26 +92,31 @@ def test_every_symptom_links_to_a_section(site):
 def test_the_names_page_says_which_algorithm_takes_each_setting(site):
     taken = {
         name: {field.name for field in dataclasses.fields(getattr(rlfleet, name).config_class)}
-        for name in ("IMPALA", "PPO")
+        for name in rlfleet.ALGORITHMS
     }
     for ours, takers, *_ in rows(
         parse(site / "reference/names.html").select_one("#settings table")
     ):
-        assert ours.a["href"] == f"settings.html#setting-{text(ours)}"
         actual = [name for name in taken if text(ours) in taken[name]]
-        assert text(takers) == ("both" if len(actual) == 2 else actual[0]), text(ours)
+        if actual:
+            assert ours.a["href"] == f"settings.html#setting-{text(ours)}"
+            assert text(takers) == ("all" if actual == list(taken) else ", ".join(actual))
+        else:
+            assert ours.a["href"].startswith("cli.html#cmdoption-rlfleet-train"), text(ours)
 
 
 def test_the_names_page_gives_names_that_rllib_has(site):
     folder = Path(find_spec("ray").origin).parent / "rllib"
     files = [*folder.glob("algorithms/*.py"), *folder.glob("core/rl_module/*.py")]
     files += [folder / "core/learner/learner.py"]
-    files += [folder / f"algorithms/{name}/{name}.py" for name in ("ppo", "impala")]
+    files += [folder / f"algorithms/{name}/{name}.py" for name in ("ppo", "impala", "sac")]
     files += [folder / "utils/metrics/__init__.py", folder / "connectors/env_to_module/__init__.py"]
     words = {
         word for file in files for word in re.findall(r"\w+", file.read_text(encoding="utf-8"))
     }
-    tables = parse(site / "reference/names.html").select("table")
+    tables = parse(site / "reference/names.html").select(
+        "#settings table, #calls-and-results table"
+    )
     given = [
         text(code) for table in tables for row in rows(table) for code in row[-2].select("code")
     ]

@@ -2,6 +2,8 @@
 
 import dataclasses
 import re
+import tomllib
+from pathlib import Path, PurePosixPath
 from urllib.parse import quote
 
 import pytest
@@ -20,6 +22,18 @@ TRACEBACK = f"""Traceback (most recent call last):
 RuntimeError: {DEVICES} (when checking argument for argument mat1 in method wrapper_CUDA_addmm)"""
 # Each query, and the start of an address that must be among the first three results.
 QUERIES = {
+    "ppo clipping": "ppo.html",
+    "resume from checkpoint": (
+        "checkpoints.html",
+        "faults_and_checkpoints.html",
+        "cli.html#resume",
+    ),
+    "evaluate a model": ("cli.html#evaluate", "api.html#rlfleet.IMPALA.evaluate"),
+    "train on gpu": "gpus.html",
+    "install on windows": "install.html#which-systems-work",
+    "NaN loss": "symptoms.html#row-the-loss-is-nan",
+    "agent not learning": "symptoms.html",
+    "No module named 'rlfleet'": "install.html",
     "custom environment": "your_own_environment.html",
     "how do I use a custom environment": "your_own_environment.html",
     "custom network": "algorithms.html#your-own-network",
@@ -61,6 +75,8 @@ QUERIES = {
     ),
 }
 
+TYPED = tomllib.loads(Path(__file__).with_name("search_queries.toml").read_text(encoding="utf-8"))
+
 
 @pytest.fixture
 def search(page, address):
@@ -79,6 +95,18 @@ def test_a_query_puts_the_right_page_in_the_first_three(search, query):
     assert any(link.startswith(QUERIES[query]) for link in found), found
 
 
+@pytest.mark.parametrize("table", TYPED)
+def test_nine_in_ten_typed_queries_put_a_right_page_in_the_first_three(page, site, table):
+    page.goto(f"{site.as_uri()}/search.html")
+    first_three = "(text) => Search.find(text).pages.slice(0, 3).map(([hit]) => hit.entry.docname)"
+    missed = {}
+    for query, right in TYPED[table].items():
+        found = [PurePosixPath(docname).name for docname in page.evaluate(first_three, query)]
+        if not set(found) & set(right):
+            missed[query] = found
+    assert len(missed) <= len(TYPED[table]) / 10, missed
+
+
 @pytest.mark.parametrize(
     ("query", "name"),
     [("entropy_coef", "entropy_coef"), ("--entropy-coef", "entropy_coef"), ("learning rate", "lr")],
@@ -93,8 +121,10 @@ def test_a_setting_comes_first_with_its_own_default(search, page, query, name):
 @pytest.mark.parametrize(
     ("query", "target"),
     [
+        ("PPO", "ppo.html"),
+        ("clip_range", "settings.html#setting-clip"),
         ("num_env_runners", "settings.html#setting-workers"),
-        ("num_envs_per_env_runner", "names.html#row-envs-per-worker"),
+        ("num_envs_per_env_runner", "settings.html#setting-envs_per_worker"),
         ("num_learners", "settings.html#setting-learners"),
         ("multi-GPU", "learners.html"),
         ("cudagraphs", "gpu_utilisation.html#cuda-graphs"),
@@ -117,6 +147,12 @@ def test_a_typo_finds_what_was_meant_and_says_so(search, page, typo, meant):
     assert page.locator(".search-summary").inner_text().startswith(f"Showing results for “{meant}")
 
 
+@pytest.mark.parametrize("word", ["Unity", "Keras", "Docker", "Rust"])
+def test_a_real_word_is_not_corrected_to_another(search, page, word):
+    search(word)
+    assert "Showing results" not in page.locator(".search-summary").inner_text()
+
+
 ABSENT_TOPICS = ["decision transformer", "world model", "inverse reinforcement learning"]
 
 
@@ -125,7 +161,8 @@ ABSENT_TOPICS = ["decision transformer", "world model", "inverse reinforcement l
 )
 def test_a_search_that_finds_nothing_points_to_symptoms(search, page, query):
     search(query)
-    assert page.locator(".search-summary").inner_text().startswith("Nothing was found")
+    summary = page.locator(".search-summary").inner_text()
+    assert summary.startswith(("Nothing was found", f"There is no exact match for “{query}”"))
     assert page.locator(".bd-search-container input").input_value() == query
     page.locator(".search-help").get_by_role("link", name="Symptoms").click()
     page.wait_for_url("**/symptoms.html")
@@ -148,6 +185,15 @@ def test_an_entry_holds_only_its_own_words_and_no_solution():
     body = f'<section id="top"><h1>Top</h1><p>a</p><section id="in">{inner}</section></section>'
     found = [(one["anchor"], one["title"], one["text"], one["code"]) for one in entries_of(body)]
     assert found == [("top", "Top", "a", ""), ("in", "In", "b", "c")]
+
+
+def test_the_result_of_a_prediction_is_searched():
+    prediction = '<div class="question prediction">Guess.<details>answer</details></div>'
+    result = (
+        '<div class="cell"><div class="cell-output"><pre>collapsed</pre></div></div><p>Why.</p>'
+    )
+    (found,) = entries_of(f'<section id="top"><h1>Top</h1>{prediction}{result}</section>')
+    assert (found["text"], found["code"]) == ("Guess.Why.", "collapsed")
 
 
 def test_a_search_term_whose_target_is_gone_is_a_fault():
