@@ -44,6 +44,8 @@ def curves(games: list[list[dict[str, Any]]]) -> Figure:
             histories.setdefault(run["algorithm"], []).append(_history(run))
         ax = learning_curve(histories, ax=figure.add_subplot(down, across, place))
         ax.set_title(f"{runs[0]['game']} (stored)")
+        if runs[0]["settings"].get("eval_interval"):
+            ax.set_ylabel("mean evaluation return")
     return figure
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from benchmarks import store
 from benchmarks.markup import origins, table
-from benchmarks.medians import SEEDS
 from benchmarks.tasks import RUNS, TASKS
 
 Run = dict[str, Any]
@@ -28,13 +27,6 @@ def last_returns(runs: Sequence[Run]) -> str:
     return number(statistics.median(lasts)) + ends
 
 
-def verdict(runs: Sequence[Run], mark: float) -> str:
-    """By where the runs end, so that a peak on the way does not count."""
-    median = statistics.median(run["return_mean"][-1] for run in runs)
-    word = "met" if median >= mark else "missed"
-    return word if len(runs) >= SEEDS else f"{word} (only {len(runs)} of {SEEDS} seeds run)"
-
-
 def summary(curves: Path, names: Sequence[str]) -> str:
     """A row for each long run, and where the rows come from."""
     rows, everything, absent = [], [], ""
@@ -42,12 +34,12 @@ def summary(curves: Path, names: Sequence[str]) -> str:
         spec, runs = RUNS[name], stored(curves, name)
         everything += runs
         if runs:
-            judged = f"{spec.mark:,}: {verdict(runs, spec.mark)}"
             steps = f"{runs[0]['steps'] / 1e6:g}M"
-            rows.append([f"{spec.game}, {spec.algorithm}", last_returns(runs), judged, steps, name])
+            what = f"{spec.game}, {spec.algorithm}"
+            rows.append([what, last_returns(runs), str(len(runs)), steps, name])
         else:
             absent += f"Not run yet: ``python -m benchmarks.long {name}``.\n\n"
-    header = ["Run", "Last return", "Target", "Steps", "NAME"]
+    header = ["Run", "Last return", "Seeds", "Steps", "NAME"]
     return (table(header, rows) + origins(everything) if rows else "") + absent
 
 

@@ -31,12 +31,13 @@ def machine(facts: dict[str, Any]) -> str:
     return ", ".join(filter(None, [*parts, box.get("gpu")]))
 
 
-def origin(facts: dict[str, Any]) -> str:
+def origin(facts: dict[str, Any], wall_clock: bool = True) -> str:
+    """Where a run comes from. Other work on the machine matters only to wall-clock times."""
     commit = f", at commit {facts['commit']}" if facts["commit"] else ""
     if facts.get("modified"):
         commit += " with local changes"
     text = f"on {facts['date']}{commit}: {machine(facts)}."
-    if facts["busy_percent"] > BUSY_PERCENT:
+    if wall_clock and facts["busy_percent"] > BUSY_PERCENT:
         text += f" Other work was using {facts['busy_percent']}% of the machine at the start."
     return f":literal:`{plain(facts['command'])}` {plain(text)}"
 

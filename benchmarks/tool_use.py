@@ -118,7 +118,7 @@ def report(runs: dict[str, Any], draw: Callable[[Any, str, str], str]) -> str:
         f"{first['model']} ran with {listed(first['settings'], '=')}, after SFT with "
         f"{listed(first['fine_tuning'], '=')}, on {listed(first['versions'])}."
     )
-    return text + f" Stored from {origin(first)}\n\n"
+    return text + f" Stored from {origin(first, wall_clock=False)}\n\n"
 
 
 def main(arguments: list[str]) -> None:

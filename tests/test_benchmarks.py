@@ -387,13 +387,13 @@ def test_page_shows_a_faster_peer_and_keeps_stored_text_as_text(tmp_path):
 @pytest.mark.parametrize(
     ("lasts", "shown"),
     [
-        ((21, 22, 40), "22: met"),
-        ((21, 21, 40), "22: missed"),
-        ((30,), "22: met (only 1 of 3 seeds run)"),
+        ((21, 22, 40), "22.0 (21.0 to 40.0)\n\n3\n"),
+        ((21, 21, 40), "21.0 (21.0 to 40.0)\n\n3\n"),
+        ((30,), "30.0\n\n1\n"),
     ],
 )
-def test_a_preset_is_judged_by_the_median_of_last_returns_and_not_by_a_peak(tmp_path, lasts, shown):
-    facts = {**FACTS, "game": "Breakout", "algorithm": "PPO", "steps": 200}
+def test_a_row_has_the_median_last_return_and_its_seeds_and_no_peak(tmp_path, lasts, shown):
+    facts = {**FACTS, "game": "Breakout", "algorithm": "PPO", "steps": 200, "settings": {}}
     for seed, last in enumerate(lasts):
         history = [
             {**report(0, s, s, 99 if s < 200 else last), "wall_s": 60} for s in range(1, 201)
@@ -401,7 +401,7 @@ def test_a_preset_is_judged_by_the_median_of_last_returns_and_not_by_a_peak(tmp_
         stored = {**facts, **long.summarise(history, 22, 200)}
         store.save(tmp_path / "breakout-ppo.json", str(seed), stored)
     text = text_of(page.Page({}, tmp_path, lambda *_: "").long("breakout"))
-    assert shown in text.splitlines() and text.count(FACTS["hardware"]["cpu"]) == 1
+    assert shown in text and text.count(FACTS["hardware"]["cpu"]) == 1
     assert "Not run yet: python -m benchmarks.long breakout-impala" in text
 
 

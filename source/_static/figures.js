@@ -48,6 +48,13 @@ const Figures = (() => {
     };
   }
 
+  /** A labelled field for a typed number. Read .valueAsNumber, if .validity.valid is true. */
+  function field(root, { label, ...limits }) {
+    const row = html(controls(root), "label");
+    html(row, "span", {}, label);
+    return html(row, "input", { type: "number", required: "", autocomplete: "off", ...limits });
+  }
+
   /** A labelled menu of strings. Read .value or .selectedIndex. */
   function choice(root, { label, options }) {
     const row = html(controls(root), "label");
@@ -171,5 +178,5 @@ const Figures = (() => {
     });
   }
 
-  return { define, slider, choice, legend, readout, columns, chart, html, svg, paint };
+  return { define, slider, field, choice, legend, readout, columns, chart, html, svg, paint };
 })();

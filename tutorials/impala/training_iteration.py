@@ -695,10 +695,10 @@ assert last["env_steps"] > 1.9 * last["trained_steps"]
 
 # %%
 # Fragments arrive faster than the learner uses them, so the backlog grows without limit, and the
-# learner always trains on its oldest part. V-trace can correct for a lag of a few updates. With a
-# lag of dozens, the learner keeps pushing the policy in the same direction for dozens of updates
-# before it sees any data that shows the effect of those changes. If the run continued, the backlog
-# would also exhaust the memory.
+# learner always trains on its oldest part. V-trace corrects for the difference between two
+# policies, but not for late feedback. With a lag of dozens of updates, the learner keeps pushing
+# the policy in the same direction for dozens of updates before it sees any data that shows the
+# effect of those changes. If the run continued, the backlog would also exhaust the memory.
 #
 # The fix is our original rule: **request a new fragment only when the learner takes one**. A slow
 # learner then makes the workers wait, instead of building up a backlog. In distributed systems this

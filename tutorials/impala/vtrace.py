@@ -592,7 +592,10 @@ plt.show()
 #    :math:`\bar c \le \bar\rho`, so each of these two sliders pushes the other along.
 #
 # With no gap, clips of 1 or more make no difference. As the gap widens, low clips give more bias,
-# and high clips give more noise.
+# and high clips give more noise. With clips of 1, the noise even falls. That is no gain: most
+# sampled actions then have ratios far below 1, which shrink their TD errors, so a target stays
+# close to the current value. It varies less because it corrects less, and convergence takes more
+# sweeps.
 #
 # In the notebook, you can change the numbers in the four calls below and run the cell again. Use
 # any gap from 0 to 0.9, and any clips with :math:`\bar c \le \bar\rho`.
@@ -633,6 +636,7 @@ try_it(gap=0.7, rho_clip=10, c_clip=0)
 best = grid[0, 1, 1]
 assert grid[0.7, 10, 0]["noise"] < best["noise"] < grid[0.7, 10, 10]["noise"]
 assert grid[0.7, 10, 0]["sweeps"] > 5 * best["sweeps"]
+assert grid[0.7, 1, 1]["noise"] < best["noise"] and grid[0.7, 1, 1]["sweeps"] > best["sweeps"]
 for (gap, _, _), found in grid.items():
     biased = (true_values(PI) - found["values"]).mean() > 0.01
     assert gap < 0.6 or biased or found["noise"] > best["noise"] or found["sweeps"] > best["sweeps"]
@@ -692,7 +696,11 @@ assert curves[50].mean() < curves[0].mean()
 # Every seed learns to go right, and approaches the dashed line of the optimal policy. With a lag of
 # 50, the first 50 updates all use data from the initial policy, which mostly goes left. Learning is
 # slower, because the clip reduces the contribution of the rare steps to the right. The advantages
-# still favour going right, so the policy gets there in the end.
+# still favour going right, so the policy gets there in the end. Do not expect a lag of 50 to be so
+# harmless elsewhere. What V-trace has to correct is the gap between the two policies, and not the
+# number of updates. Here the policy has one probability to learn, and going right stays the better
+# action however far it moves. With a neural network, a long lag can carry the policy well past the
+# point at which it should have stopped.
 #
 # The bug: V-trace that does nothing
 # ----------------------------------

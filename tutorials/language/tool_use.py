@@ -887,8 +887,9 @@ assert changed
 # The learner now trains on a token that was never sampled, and the tokens that were sampled get no
 # credit or blame. A loss that uses the ratio also treats fresh data as if it were far off-policy.
 # No importance ratio can correct this, because the numerator and the denominator describe
-# different actions. Chat templates cause the same problem when they remove spaces, reformat a tool
-# call or drop the reasoning from earlier turns.
+# different actions. We have measured only the wrong ratios, and have not shown that they harm
+# training on this small task. Chat templates cause the same problem when they remove spaces,
+# reformat a tool call or drop the reasoning from earlier turns.
 #
 # The fix is known as **token-in, token-out**: keep the sampled ids, and only ever append to them,
 # as ``play`` does. Decode a copy for the tool, and tokenise only the new messages. The test is that
@@ -904,10 +905,10 @@ assert (ratios["retokenised"] - 1).abs().max() > 1
 #
 # Failure 3: a reward that pays for a shortcut
 # --------------------------------------------
-# For many real tasks, nobody knows the correct answers. A tempting substitute is to reward answers
-# that are *grounded*, meaning that they appear in a tool's result and were not made up. Tool calls
-# take time and money, so a grounded answer earns 1 minus 0.1 for each call. Any other ending earns
-# 0.
+# Collecting the correct answer to every task is expensive. A tempting substitute is to reward
+# answers that are *grounded*, meaning that they appear in a tool's result and were not made up.
+# Tool calls take time and money, so a grounded answer earns 1 minus 0.1 for each call. Any other
+# ending earns 0.
 
 
 def grounded(env):
@@ -952,8 +953,11 @@ assert final_reward.mean() > 0.7 and (true_accuracy < 0.55).all()
 # The cause is that the verifier checks whether an answer is grounded, not whether it is correct.
 # Rewarding grounded answers and charging for calls each sound reasonable, but together they pay
 # more for the shortcut than for solving the task. The fix is an **outcome reward**, which depends
-# on whether the task was solved, as ``correct`` does. You can still charge for calls, if the charge
-# is small compared with the reward for success. ``correct_with_cost``, below, does this.
+# on whether the task was solved, as ``correct`` does. It needs the correct answers, or another way
+# to check a solution, such as unit tests. If you cannot check any task, you also cannot tell
+# whether a substitute is being exploited. ``correct_with_cost``, below, adds a small charge for
+# calls. That is safe only once the model often succeeds, as the third question at the end of this
+# lesson shows.
 #
 # To test a reward before you spend any time on training, script the laziest policies that you can
 # think of, and check that the expert earns more than each of them.

@@ -483,7 +483,9 @@ plt.show()
 # Each dot is one seed. Stopping has no lag at all. With draining, the last token of a completion is
 # as stale as the first. With in-flight updates, the last token has a lower mean lag than the first,
 # because the sampler often loads newer weights in between. The mean lag over all tokens is
-# therefore usually lower than with draining, even if the first token's lag is not.
+# therefore usually lower than with draining, even if the first token's lag is not. That mean counts
+# a long completion more than a short one, whereas the other two count each completion once, so it
+# need not lie between them.
 #
 # What asynchrony gains
 # ---------------------
@@ -680,7 +682,7 @@ def reads_during(write, old, new):
 # weights before that update, but stores the tied matrix as two separate copies. We then build four
 # messages that the sampler could receive: a correct one, and one for each fault.
 
-# fold: Make a tied model and update it once. `old` and `new` are its weights before and after
+# fold: Make a tied model, and keep its old and new weights from before and after one update
 seed_all(0)
 tied = copy.deepcopy(tiny)
 tied.net.lm_head.weight = tied.net.model.embed_tokens.weight
@@ -794,21 +796,27 @@ assert [name for name, message in messages.items() if accepted(message)] == ["co
 # The ratio test is useful even if you have checksums. It works when the sampler arranges its
 # tensors differently from the learner, so that checksums cannot be compared, and it needs only
 # numbers that the learner computes anyway. Here we apply it to our nine training runs, on every
-# completion whose tokens all had a lag of 0. That is every completion of the synchronous runs, but
-# only a few in the asynchronous ones.
+# completion whose tokens all had a lag of 0. We skip the first batch, which was sampled before any
+# sync of new weights.
 
 # fold: Check the ratios of the training runs
 for design in DESIGNS:
-    fresh = [
-        batch["log_ratios"][(batch["lags"] * batch["mask"]).sum(1) == 0].flatten()
-        for run in runs[design]
-        for batch in run["updates"]
-    ]
-    error = torch.cat(fresh).expm1().abs().max()
-    print(f"{design:10} largest |ratio - 1| at a lag of 0: {error:.6f}")
-    assert error < 1e-3
+    fresh = torch.cat(
+        [
+            batch["log_ratios"][(batch["lags"] * batch["mask"]).sum(1) == 0].abs().amax(1)
+            for run in runs[design]
+            for batch in run["updates"][1:]
+        ]
+    )
+    found = f", largest |log ratio| {fresh.max():.6f}" if len(fresh) else ""
+    print(f"{design:10}{len(fresh):6,} completions at a lag of 0{found}")
+    assert (fresh < 1e-3).all() and (len(fresh) or design != "stop")
 
 # %%
+# The synchronous runs pass. The asynchronous runs have few or no completions at a lag of 0, so the
+# test says almost nothing about them. In such a system, run it on purpose: pause the learner after
+# an update, wait until the samplers have loaded it, and test the next new completions.
+#
 # Failure 2: the sampler runs in bfloat16
 # ---------------------------------------
 # Samplers usually run in **bfloat16**, a 16-bit format that halves both their memory and the bytes

@@ -7,7 +7,7 @@ learns from each step many times, and see why adding environments can make it le
 
 .. objectives::
 
-   - Derive SAC from Q-learning, and write its three losses.
+   - Explain how SAC follows from Q-learning, and write its three losses.
    - Compute a run's update-to-data ratio, and keep it fixed when you add environments.
    - Choose among PPO, IMPALA and SAC from the cost of an environment step.
 
@@ -442,8 +442,10 @@ for k in 3, 10, 30:
 
 # %%
 # The factor :math:`k` depends on the task. In the stored runs on :doc:`/reference/what_it_learns`,
-# it is about 20 on HalfCheetah, and larger still on Pendulum. It may be smaller on your task, so
-# for networks this small on a CPU, we take one millisecond as a rough dividing line.
+# it is about 20 on HalfCheetah, and larger still on Pendulum. The output shows how much the
+# break-even cost depends on :math:`k`. With networks this small on a CPU, and :math:`k` from 10 to
+# 30, it is a fraction of a millisecond. Compute it with your own timers, and use it in the table
+# below.
 #
 # .. list-table::
 #    :header-rows: 1
@@ -451,11 +453,10 @@ for k in 3, 10, 30:
 #    * - Your environment
 #      - Choose
 #      - Why
-#    * - :math:`c` is a millisecond or more, and the actions are continuous.
+#    * - :math:`c` is above the break-even cost, and the actions are continuous.
 #      - SAC
 #      - The simulator is the bottleneck, so it pays to reuse each step.
-#    * - :math:`c` is less than that, or you need discrete actions, action masks or a recurrent
-#        policy.
+#    * - :math:`c` is below it, or you need discrete actions, action masks or a recurrent policy.
 #      - PPO
 #      - It does little work for each step, and supports all of these.
 #    * - Steps are very cheap, or come from many workers that run at different speeds.
@@ -605,7 +606,7 @@ check_update_counts.assert_rejects(lambda arrivals, ratio: [int(ratio * n) for n
 # Further reading
 # ---------------
 # - Spinning Up's page on `Soft Actor-Critic
-#   <https://spinningup.openai.com/en/latest/algorithms/sac.html>`_ derives the losses in more
+#   <https://spinningup.openai.com/en/latest/algorithms/sac.html>`_ explains the losses in more
 #   detail, with a fixed temperature, and links to the papers by Haarnoja et al. (2018).
 # - :section:`algorithms#soft-actor-critic` describes the package's version, and how to give it your
 #   own network.

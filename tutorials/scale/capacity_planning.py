@@ -308,10 +308,12 @@ def simulated_period(*plan, batches=400, warm_up=40):
 # alt: Three timelines of four workers and a learner. In the synchronous one, the workers and the
 #   learner take turns. In the other two, the workers never stop, and updates come more often.
 # thumbnail
-for workers, k, learn, lag in itertools.product((1, 4, 8), (1, 4), (10, 40, 90), (0, 1, 3, None)):
+for workers, k, learn, lag in itertools.product(range(1, 9), (1, 4), (10, 40, 90), (0, 1, 3, None)):
     found = simulated_period(workers, k, itertools.repeat(60), learn, lag)
+    excess = found / period(workers, k, 60, learn, lag) - 1
     # The last updates may be part of an unfinished burst, of at most 8 in the 360 that count.
-    assert math.isclose(found, period(workers, k, 60, learn, lag), rel_tol=8 / 360)
+    assert excess > -8 / 360
+    assert excess < 8 / 360 or (workers % k and k % workers)
 for learn, mean_lag in (10, 1), (90, 2):  # both ends of the range from Little's law
     assert fmean(simulate(4, 4, itertools.repeat(60), learn, None).lags[40:]) == mean_lag
 
@@ -348,7 +350,10 @@ simulator = {"workers": 4, "k": 4, "cycle": 60, "learn": 40, "noise": noise / no
 # Empty space is idle time. The number in a worker's bar is the version of the policy that it acts
 # with, and the number in a learner's bar is the version that it updates. The difference between a
 # fragment's number and that of the update which uses it is the policy lag. With the example's
-# times, a fixed lag of 1 and asynchronous training produce the same timeline.
+# times, a fixed lag of 1 and asynchronous training produce the same timeline. The cell above checks
+# that the simulator agrees with the formulas whenever one of :math:`n` and :math:`k` is a multiple
+# of the other. Otherwise, fragments arrive in bursts that do not make whole batches, so the
+# simulated period can be longer. The formulas are lower bounds on the period.
 #
 # How many workers keep the learner busy?
 # ---------------------------------------
@@ -359,15 +364,15 @@ simulator = {"workers": 4, "k": 4, "cycle": 60, "learn": 40, "noise": noise / no
 #
 # .. math:: n \ge \frac{kC}{L}, \qquad d \ge \frac{\lceil k/n \rceil\, C}{L}
 #
-# The example needs :math:`4 \times 60 / 40 = 6` workers. With a fixed lag, it also needs
+# The example needs at least :math:`4 \times 60 / 40 = 6` workers. With a fixed lag, it also needs
 # :math:`d \ge 60 / 40`, so a lag of 2. The second condition has a simple meaning. A learner that
 # never waits makes :math:`C / L` updates while one fragment is being made, so that much lag is the
 # price of keeping it busy. To lower the price, make fragments shorter or updates longer.
 
 # fold: Plot the learner's utilisation against the number of workers
-# alt: The learner's utilisation against the number of workers. It levels off at 40% for
-#   synchronous training and at 80% for a fixed lag of 1. For asynchronous training, it reaches 100%
-#   at six workers.
+# alt: The learner's utilisation against the number of workers, by the formulas. It levels off at
+#   40% for synchronous training and at 80% for a fixed lag of 1. For asynchronous training, it
+#   reaches 100% at six workers.
 fig, ax = plt.subplots()
 counts = range(1, 13)
 for (name, lag), style in zip(SCHEDULES.items(), ("C1s--", "C2^-", "C0o:"), strict=True):
@@ -377,6 +382,9 @@ ax.set(xlabel="workers", ylabel="learner utilisation (%)", ylim=(0, 104))
 ax.legend(loc="lower right")
 plt.show()
 
+busy = {n: 40 / simulated_period(n, 4, itertools.repeat(60), 40, None) for n in (5, 6, 7)}
+print("Simulated, asynchronous:", ", ".join(f"{u:.0%} with {n} workers" for n, u in busy.items()))
+assert busy[6] < 0.95 and math.isclose(busy[7], 1)
 assert period(6, 4, 60, 40, 2) == 40 < min(period(5, 4, 60, 40, 2), period(6, 4, 60, 40, 1))
 example = {"step": 2.5, "inference": 0.25, "transfer": 5, "learn": 40, "length": 20, "k": 4}
 
@@ -384,11 +392,14 @@ example = {"step": 2.5, "inference": 0.25, "transfer": 5, "learn": 40, "length":
 # .. interactive:: calculator.js
 #    :data: example
 #
-#    Put in your own times and sizes. Try a slow environment, with 100 ms for each step. Then see
-#    what a shorter fragment, with more fragments in a batch, does to the lag.
+#    Type your own times and sizes. Try a slow environment, with 100 ms for each step. Then see what
+#    a shorter fragment, with more fragments in a batch, does to the lag.
 #
-# The vertical line marks the smallest number of workers that keeps an asynchronous learner busy. To
-# its right, a further worker adds no throughput, and adds :math:`1/k` to the mean lag.
+# The curves come from the formulas, and the vertical line marks the fewest workers that could keep
+# an asynchronous learner busy. In the simulator, six workers keep it 93% busy, because their
+# fragments arrive six at a time and a batch takes four. Seven keep it fully busy, so plan for a
+# little more than the minimum. After that, a further worker adds no throughput, and adds
+# :math:`1/k` to the mean lag.
 #
 # Check the model against real runs
 # ---------------------------------
@@ -595,16 +606,17 @@ assert period(4, 4, 60, 40, lag=1) == 60 and not meets_the_goal(lag=1)
 #
 #    .. answer::
 #
-#       At least :math:`16 \times 15 = 240` ms. Four workers are no faster than one.
+#       About :math:`16 \times 15 = 240` ms. Four workers are no faster than one.
 
 with tempfile.TemporaryDirectory() as folder:
     shared, _ = measure(None, [STEP_TIME], str(Path(folder, "lock")), batches=5)
 print(f"formula {predicted['asynchronous']:.0f} ms, measured {shared:.0f} ms")
 
 # %%
-# The measured period is several times the predicted one. The model is easy to repair, because every
-# resource gives a limit of the same form. If one batch needs a total time :math:`D` from a resource
-# of which there are :math:`m` copies, then
+# The measured period is several times the formula's. It can be a little below 240 ms, because we
+# time only five batches, and more work may be in progress when the timer starts than when it stops.
+# The model is easy to repair, because every resource gives a limit of the same form. If one batch
+# needs a total time :math:`D` from a resource of which there are :math:`m` copies, then
 #
 # .. math:: P \ge \frac{D}{m}
 #
@@ -623,7 +635,8 @@ print(f"formula {predicted['asynchronous']:.0f} ms, measured {shared:.0f} ms")
 # -----
 # - A fragment occupies a worker for :math:`C = T(e + i) + X`. Synchronous training adds the
 #   workers' time to the learner's, and asynchronous training runs at the pace of the slower side.
-# - A learner needs :math:`kC/L` workers to stay busy, and a policy lag of at least :math:`C/L`.
+# - To stay busy, a learner needs at least :math:`kC/L` workers, and a policy lag of at least
+#   :math:`C/L`.
 # - By **Little's law**, the mean lag is the number of fragments in progress or waiting, divided by
 #   the number in a batch.
 # - Formulas that use mean times miss **stragglers** and shared resources. Use a simulation to

@@ -249,14 +249,17 @@ print("lowest return:", *(f"{lowest:4.0f}" for lowest in returns.min(1)))
 assert one_epoch["return"][:, -1].mean() > 1.5 * one_epoch["return"][:, 0].mean()
 assert returns[:, :4].max() > 2 * one_epoch["return"][:, :4].max()
 assert np.median(drops) > 0.4
+assert returns[:, -3:].mean() > one_epoch["return"][:, -3:].mean()
 
 # %%
 # Each line is one seed. With one epoch, the return is noisy and improves slowly on average. With
 # fifty epochs, a seed can reach a high return within a few batches, but a single batch can then
 # undo the progress. A drop is how far a seed's return has fallen below its best return so far, as a
 # percentage of that best. The output shows the largest drop of each seed. A random policy earns
-# about 22, and a return near 9 is what you get by always pushing the same way. No error was raised,
-# so we turn to the diagnostics for the cause.
+# about 22, and a return near 9 is what you get by always pushing the same way. Despite the drops,
+# the fifty-epoch runs end higher on average than the one-epoch runs, which learn very slowly. Their
+# failure is that they do not keep what they have learned. No error was raised, so we turn to the
+# diagnostics for the cause.
 
 # fold: Plot the KL divergence and the entropy
 # alt: On the left, the KL divergence of each batch on a log scale. The first is over a hundred
