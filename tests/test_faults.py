@@ -253,12 +253,13 @@ def faults_until_given_up(outcomes):
     [
         ("pppx" * 200, None),  # a leak, which a new process cures
         (("rrrrrx" * 2 + "rrrrpx") * 100, None),  # long episodes
+        ("rpxx" + "pppx" * 100, None),  # bad luck at the start
         ("rrrrrx" * 100, 4),  # no episode ever ends
         ("px" * 100, 4),  # half of the work is lost
         ("p" * 500 + "x" * 100, 4),  # it breaks for good
         ("pppppx" * 100 + "x" * 100, 100 + 3 + health.MOST_EXTRA_TRIES),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_worker_is_replaced_only_while_it_mostly_works_and_finishes_episodes(outcomes, expected):
     assert faults_until_given_up(outcomes) == expected

@@ -24,6 +24,7 @@ from rlfleet.experience.evaluation import Evaluator, evaluate
 from rlfleet.experience.frames import SharedFrames
 from rlfleet.experience.steps import join
 from rlfleet.models.actor_critic import ActorCritic
+from rlfleet.models.networks import as_floats
 from rlfleet.workers.pool import Pool
 
 MODES = [mode.value for mode in AutoresetMode]
@@ -288,7 +289,7 @@ ATARI = {"preset": "atari", "workers": 0, "seed": 0, "envs_per_worker": 2, "batc
 def test_atari_learns_from_clipped_rewards_and_reports_the_score_of_a_whole_game():
     with rlfleet.PPO("ALE/SpaceInvaders-v5", **ATARI | {"envs_per_worker": 1}) as algo:
         assert algo.source.recipe.keywords["repeat_action_probability"] == 0.25
-        with algo.running():
+        with algo._run.running():
             (fragment,) = fragments(algo, 1500, 1)
     steps = fragment.steps
     end = steps.terminated[:, 0].argmax()
@@ -312,7 +313,7 @@ def test_the_compact_encoder_convolves_scaled_differences_and_edges(sides, bfloa
     kernels = torch.cat([first.weight[:, :-1], newest - newest.mean((2, 3), keepdim=True)], 1)
     x = torch.conv2d(torch.cat([8 * x.diff(dim=1), 4 * x[:, -1:]], 1), kernels, first.bias, 2)
     expected = encoder.linear(torch.nn.Sequential(*rest)(x).permute(0, 2, 3, 1).flatten(1)).relu()
-    found = network.model.encode(network.as_floats(frames))
+    found = network.model.encode(as_floats(network.scales, frames))
     # bfloat16 has 8 significant bits, and float32 has 24.
     assert (found - expected).norm() < (2**-6 if bfloat16 else 2**-17) * expected.norm()
 

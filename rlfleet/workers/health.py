@@ -3,6 +3,7 @@
 import time
 from collections import deque
 
+FEW_RESULTS = 3
 HEALTHY_RESULTS = 30
 HEALTHY_S = 600.0
 RECENT_CALLS = 100
@@ -17,9 +18,10 @@ FAULT, RESULT, PROGRESS = range(3)
 class Health:
     """Counts the faults of one worker and its replacements since it was last healthy.
 
-    A worker that has returned a result since its last fault is healthy if over two thirds of its
-    recent calls succeeded and one of them showed progress. It is also healthy after
-    ``HEALTHY_RESULTS`` results or ``HEALTHY_S`` seconds without a fault.
+    A worker that has returned a result since its last fault is healthy if a recent call showed
+    progress, and either its last ``FEW_RESULTS`` calls or over two thirds of its recent calls
+    succeeded. It is also healthy after ``HEALTHY_RESULTS`` results or ``HEALTHY_S`` seconds
+    without a fault.
     """
 
     def __init__(self) -> None:
@@ -52,4 +54,5 @@ class Health:
     def _is_healthy(self) -> bool:
         if self.results >= HEALTHY_RESULTS or time.monotonic() - self.last_fault >= HEALTHY_S:
             return True
-        return PROGRESS in self.recent and 3 * self.recent.count(FAULT) < len(self.recent)
+        mostly_succeeds = 3 * self.recent.count(FAULT) < len(self.recent)
+        return PROGRESS in self.recent and (self.results >= FEW_RESULTS or mostly_succeeds)

@@ -52,9 +52,10 @@ class Pickler(cloudpickle.Pickler):
         if isinstance(obj, type | types.FunctionType | _CACHED):
             _send_by_value_if_unfindable(obj.__module__)
         # cloudpickle knows only plain modules, but torch.ops and others are of subclasses.
-        unusual = isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType
-        if unusual and sys.modules.get(obj.__name__) is obj:
-            return importlib.import_module, (obj.__name__,)
+        if isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType:
+            name = obj.__name__
+            if sys.modules.get(name) is obj:
+                return importlib.import_module, (name,)
         if isinstance(obj, functools.cached_property):  # It holds a lock.
             return type(obj), (obj.func,), {"attrname": obj.attrname}
         if isinstance(obj, _CACHED) and _by_value(obj):  # cloudpickle would send its name.

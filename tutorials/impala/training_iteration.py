@@ -748,7 +748,8 @@ with start_workers("inline") as pool:
 
 with rlfleet.IMPALA("CartPole-v1", workers=0, seed=0, scale_rewards=False, **settings) as algo:
     theirs = algo.loss(batch._replace(rewards=batch.rewards * REWARD_SCALE))
-    torch.testing.assert_close(impala_loss(algo.network, batch), theirs, atol=1e-4, rtol=1e-4)
+    for name, ours in impala_loss(algo.network, batch).items():
+        torch.testing.assert_close(ours, theirs[name], atol=1e-4, rtol=1e-4)
 
 # %%
 # Reading a result
