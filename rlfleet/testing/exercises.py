@@ -222,12 +222,14 @@ def _plain(value: Any) -> Any:
 
 def _first_difference(got: Any, expected: Any, tolerance: float, at: str = "") -> str | None:
     """Return None if the two match. Otherwise say where they differ, or "" for two scalars."""
-    got, expected = _plain(got), _plain(expected)
+    got = _plain(got)
+    expected = _plain(expected)
     where = f"at {at}, " if at else ""
     if isinstance(got, list | tuple) and isinstance(expected, list | tuple):
         if len(got) != len(expected):
             return f"{where}the length is {len(got)} and should be {len(expected)}"
-        got, expected = dict(enumerate(got)), dict(enumerate(expected))
+        got = dict(enumerate(got))
+        expected = dict(enumerate(expected))
     elif not (isinstance(got, Mapping) and isinstance(expected, Mapping)):
         if isinstance(got, int | float) and isinstance(expected, int | float):
             slack = 0 if isinstance(got, int) and isinstance(expected, int) else tolerance

@@ -14,8 +14,10 @@ class Progress:
     """A callback for the training loop."""
 
     def __init__(self, steps: int, total: int | None) -> None:
-        self.steps, self.total = steps, total
-        self.line, self.logged_at = "", time.monotonic()
+        self.steps = steps
+        self.total = total
+        self.line = ""
+        self.logged_at = time.monotonic()
 
     def __enter__(self) -> Self:
         with warnings.catch_warnings(action="ignore"):  # it warns if a notebook has no widgets
@@ -27,7 +29,8 @@ class Progress:
         return self
 
     def __call__(self, algo: object, result: Mapping[str, Any]) -> None:
-        steps, mean = result["env_steps"], result["return_mean"]
+        steps = result["env_steps"]
+        mean = result["return_mean"]
         score = "return not yet known" if mean is None else f"return {mean:.4g}"
         if not self.bar.disable:
             self.bar.set_postfix_str(score, refresh=False)
@@ -51,4 +54,5 @@ class Progress:
     def _log(self) -> None:
         with contextlib.suppress(OSError):  # nobody is reading, which is no reason to stop
             print(self.line, end="", file=sys.stderr, flush=True)
-        self.line, self.logged_at = "", time.monotonic()
+        self.line = ""
+        self.logged_at = time.monotonic()
