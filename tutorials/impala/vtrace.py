@@ -85,12 +85,11 @@ def going_right(probability):
 PI, MU = going_right(0.9), going_right(0.3)
 
 # %%
-# The values of a policy satisfy the Bellman equation, :math:`V = r + \gamma P V`. Here :math:`V`
-# holds the six values, :math:`r` holds the expected reward in each cell, and the matrix :math:`P`
-# holds the probability of moving from any cell to any cell, including itself, in one step. These
-# are six linear equations, which we can solve directly.
+# The values of a policy satisfy the Bellman equation, which here is six linear equations, one for
+# each cell. We can solve them directly.
 
 
+# fold: Solve the Bellman equation, V = r + γ P V
 def true_values(policy):
     transitions = policy @ IDENTITY[NEXT]
     return torch.linalg.solve(IDENTITY - GAMMA * transitions, REWARD @ policy)
@@ -113,6 +112,7 @@ print("value of mu:", true_values(MU).numpy().round(2))
 # the correction.
 
 
+# fold: Sample fragments from every starting cell
 def walk(starts, actions, mu):
     """Build the fragments that take ``actions`` [T, B] from the cells ``starts`` [B]."""
     cells = [starts]
@@ -266,13 +266,15 @@ assert weighted.max() > 2 / (1 - GAMMA)
 # true value in this corridor can exceed :math:`1 / (1 - \gamma) = 10`, and the highest estimate is
 # far above that limit.
 #
-# This looks like a bug, and we can check without sampling. From each cell there are only
-# :math:`2^T` possible fragments, and we know the probability of each. By listing them all, we get
-# the exact mean and standard deviation of the first target, :math:`v_0`. We print them for cell 0
-# and for several fragment lengths, with the true values in the table.
+# The estimator is unbiased, so its mean is exactly the value of :math:`\pi`. The problem is its
+# standard deviation, which grows exponentially with :math:`T` because the ratios *multiply*. Our
+# fragments have eight steps. Eight steps to the right have a combined ratio of :math:`3^8 = 6561`,
+# and :math:`\mu` produces them about once in 15,000 fragments. Most updates contain no such heavily
+# weighted fragment, so the estimate is usually too low. When one does arrive, its huge target
+# causes a spike.
 
 
-# fold: Compute the exact mean and standard deviation of the target
+# fold: Check the mean and the standard deviation exactly, by listing every possible fragment
 def every_fragment(mu, length=8):
     actions = torch.tensor(list(itertools.product([0, 1], repeat=length))).T
     return walk(torch.arange(CELLS).repeat_interleave(2**length), actions.repeat(1, CELLS), mu)
@@ -287,23 +289,14 @@ def moments(estimator, fragments, table):
 
 
 noise = {}
-for length in 1, 2, 4, 8, 12:
+for length in 4, 8, 12:
     mean, deviation = moments(importance_sampling, every_fragment(MU, length), true_values(PI))
     noise[length] = deviation[0]
-    print(f"T = {length:2}   mean {mean[0]:.3f}   standard deviation {deviation[0]:6.1f}")
     assert_close(mean, true_values(PI))
 
 assert noise[12] > 4 * noise[8] > 16 * noise[4]
 
 # %%
-# The mean is exactly the value of :math:`\pi` at every length, so the estimator is unbiased and the
-# code is right. The problem is the standard deviation, which grows exponentially with :math:`T`
-# because the ratios *multiply*. Eight steps to the right have a combined ratio of
-# :math:`3^8 = 6561`, and :math:`\mu` produces them about once in 15,000 fragments. Fragments with
-# six or seven steps to the right are also rare and heavily weighted. Most updates contain none of
-# these fragments, so the estimate is usually too low. When one does arrive, its huge target causes
-# a spike.
-#
 # V-trace
 # -------
 # V-trace makes two changes to importance sampling. First, it applies the ratios to **TD errors**
@@ -460,17 +453,14 @@ assert (settled(clipped).mean(1) - predicted).abs().max() < 0.3
 assert (true_values(PI) - predicted).min() > 1
 
 # %%
-# The learned values match the prediction, apart from sampling noise. For the remaining experiments
-# we remove that noise as well. A *sweep* replaces every entry of the table by its exact expected
-# target, computed over all possible fragments. The folded function ``converge`` repeats sweeps
-# until the table stops changing, and returns three things:
+# The learned values match the prediction, apart from sampling noise. The formula shows that the
+# first clip sets the bias. With :math:`\bar\rho = 3`, no ratio is clipped, and V-trace learns the
+# values of :math:`\pi`. With :math:`\bar\rho` below both ratios, it learns those of :math:`\mu`.
 #
-# - ``values`` is the fixed point.
-# - ``sweeps`` is the number of sweeps needed to come within 0.01 of it.
-# - ``noise`` is the standard deviation of a target at the fixed point, averaged over the cells.
-#
-# ``converge`` only runs our estimator, and does not use the theorem, so we can check one against
-# the other. Here are the fixed points for four values of :math:`\bar\rho`.
+# For the remaining experiments we remove the sampling noise. A *sweep* replaces every entry of the
+# table by its exact expected target, computed over all possible fragments. The folded function
+# ``converge`` repeats sweeps, and returns the fixed point, the number of sweeps needed to come
+# within 0.01 of it, and the *noise*, which is the standard deviation of a target there.
 
 
 # fold: Find an estimator's exact fixed point
@@ -492,28 +482,6 @@ def converge(estimator, mu):
 
 
 # %%
-
-# fold: Plot the fixed points, and compare them with the theorem
-# alt: Value against cell for four settings of the first clip. Higher clips give higher values,
-#   and every mark lies on the line that the theorem predicts.
-_, ax = plt.subplots(figsize=(7, 3.6))
-for rho_clip, marker in (3, "o"), (1, "s"), (0.5, "^"), (0.1, "v"):
-    found = converge(partial(vtrace_targets, rho_clip=rho_clip, c_clip=min(rho_clip, 1)), MU)
-    predicted = true_values(clipped_policy(MU, rho_clip))
-    assert_close(found["values"], predicted, atol=1e-6, rtol=0)
-    (line,) = ax.plot(predicted, linewidth=1)
-    ax.plot(found["values"], marker, color=line.get_color(), label=rf"$\bar\rho$ = {rho_clip}")
-ax.set(xlabel="cell", ylabel="value", title="V-trace (marks) and the theorem (lines)")
-ax.figure.legend(loc="outside lower center", ncols=4)
-plt.show()
-
-# %%
-# The markers are the fixed points that ``converge`` found, and the lines are the theorem's
-# predictions. They agree to six decimal places. The top line is the value of :math:`\pi`, because
-# no ratio exceeds 3 and so nothing is clipped. The bottom line is the value of :math:`\mu`. A
-# threshold of 0.1 is below both ratios, so every step gets the same :math:`\rho`, and the two
-# actions keep the proportions that :math:`\mu` gave them. The first clip therefore sets the bias.
-#
 # The trace clip sets the speed and the variance
 # ----------------------------------------------
 # The trace clip :math:`\bar c` does not appear in the formula for :math:`\pi_{\bar\rho}`. At the
@@ -597,45 +565,12 @@ plt.show()
 # close to the current value. It varies less because it corrects less, and convergence takes more
 # sweeps.
 #
-# In the notebook, you can change the numbers in the four calls below and run the cell again. Use
-# any gap from 0 to 0.9, and any clips with :math:`\bar c \le \bar\rho`.
-
-
-# fold: Print one row of the table
-def try_it(gap, rho_clip, c_clip):
-    if not (0 <= gap <= 0.9 and 0 <= c_clip <= rho_clip and rho_clip > 0):
-        raise ValueError(
-            "Give a gap from 0 to 0.9, a rho_clip over 0, and 0 <= c_clip <= rho_clip."
-        )
-    estimator = partial(vtrace_targets, rho_clip=rho_clip, c_clip=c_clip)
-    found = converge(estimator, going_right(0.9 - gap))
-    bias = (true_values(PI) - found["values"]).abs().mean()
-    print(f"{gap:3} {rho_clip:9} {c_clip:7} {bias:6.2f} {found['noise']:7.2f} {found['sweeps']:7}")
-
-
-# %%
-
-print("gap  rho_clip  c_clip   bias   noise  sweeps")
-try_it(gap=0.0, rho_clip=1, c_clip=1)
-try_it(gap=0.7, rho_clip=1, c_clip=1)
-try_it(gap=0.7, rho_clip=10, c_clip=10)
-try_it(gap=0.7, rho_clip=10, c_clip=0)
-
-# %%
-# The first row is on-policy, and is the standard to compare with. The others have a wide gap. In
-# the second row, clips of 1 give bias. In the third, clips of 10 give noise. The last row has no
-# bias, because :math:`\rho_t` is never clipped, and little noise, because a trace clip of 0 passes
-# no later TD errors back. However, each target then looks only one step ahead, so convergence takes
-# many more sweeps than in the first row.
-#
 # At a gap of 0.6 or more, none of the combinations that we computed is as good as on-policy data in
 # bias, noise and number of sweeps at once. V-trace makes stale data usable, but it is still worth
 # keeping the policy lag small.
 
 # fold: Check these claims against every combination
 best = grid[0, 1, 1]
-assert grid[0.7, 10, 0]["noise"] < best["noise"] < grid[0.7, 10, 10]["noise"]
-assert grid[0.7, 10, 0]["sweeps"] > 5 * best["sweeps"]
 assert grid[0.7, 1, 1]["noise"] < best["noise"] and grid[0.7, 1, 1]["sweeps"] > best["sweeps"]
 for (gap, _, _), found in grid.items():
     biased = (true_values(PI) - found["values"]).mean() > 0.01
@@ -651,6 +586,7 @@ for (gap, _, _), found in grid.items():
 # with the one from ``lag`` updates ago.
 
 
+# fold: An actor-critic whose worker acts with an old policy
 def improve(lag, seed, updates=150):
     """Return the policy's true value in cell 0 after each update."""
     rng, table, logits = np.random.default_rng(seed), torch.zeros(CELLS).double(), MU.log()
@@ -748,8 +684,8 @@ assert not recomputed_log_ratios(fragment).any()
 
 # %%
 # Ratios of exactly 1 on stale data show that the policy is being compared with itself. The fix is
-# what ``walk`` already does: record each log-probability when the action is taken, send it with the
-# fragment, and never recompute it.
+# what our worker already does: record each log-probability when the action is taken, send it with
+# the fragment, and never recompute it.
 #
 # The test that keeps it fixed
 # ----------------------------
@@ -768,6 +704,12 @@ def test_stale_data_gives_the_value_of_the_clipped_policy(estimator):
     assert_close(converge(estimator, MU)["values"], expected, atol=1e-6, rtol=0)
 
 
+# %%
+# We run both tests on the correct code, on our bug, and on another common bug, which inverts the
+# ratio to :math:`\mu / \pi`.
+
+
+# fold: Run both tests on the three estimators
 def passes(test, estimator):
     try:
         test(estimator)
@@ -776,11 +718,6 @@ def passes(test, estimator):
     return True
 
 
-# %%
-# We run both tests on the correct code, on our bug, and on another common bug, which inverts the
-# ratio to :math:`\mu / \pi`.
-
-# fold: Run both tests on the three estimators
 inverted = partial(vtrace_targets, log_ratios=lambda fragment: -log_ratios(fragment))
 estimators = {"correct": vtrace_targets, "recomputed": broken, "inverted": inverted}
 print(f"{'':12} fresh test   stale test")
@@ -905,57 +842,6 @@ check_targets(paper_targets)
 check_targets.assert_rejects(lambda *inputs: paper_targets(*inputs[:5], inputs[4]))
 check_targets.assert_rejects(lambda *inputs: paper_targets(*inputs[:4], inputs[5], inputs[4]))
 check_targets.assert_rejects(lambda *inputs: paper_targets(*inputs) - inputs[2][:-1])
-
-# %%
-# .. exercise:: The smallest clip with no bias
-#    :difficulty: easy
-#    :minutes: 5
-#
-#    Write ``smallest_clip(mu)``, which returns the smallest :math:`\bar\rho` at which V-trace
-#    learns exactly the values of ``PI``. Like ``PI``, ``mu`` is a tensor of two probabilities.
-
-
-@exercise
-def check_smallest_clip(smallest_clip):
-    def bias(mu, clip):
-        found = converge(partial(vtrace_targets, rho_clip=clip, c_clip=min(clip, 1)), mu)
-        return (found["values"] - true_values(PI)).abs().max()
-
-    for mu in going_right(0.2), going_right(0.6), going_right(0.98):
-        clip, given = float(smallest_clip(mu)), {"mu": mu, "PI": PI}
-        hint = "This threshold still clips a ratio. Look at both actions."
-        ok = clip > 0.1 and bias(mu, clip) < 1e-6
-        expect(clip, "a clip with no bias", ok=ok, given=given, hint=hint)
-        hint = "A smaller clip has no bias either. Which is the first ratio that it would clip?"
-        ok = bias(mu, 0.98 * clip) > 1e-6
-        expect(clip, "the smallest such clip", ok=ok, given=given, hint=hint)
-
-
-# %%
-
-
-def smallest_clip(mu):
-    raise NotImplementedError
-
-
-check_smallest_clip(smallest_clip)
-
-# %%
-# .. solution::
-#
-#    There is no bias when no ratio is clipped, so the answer is the largest ratio. It can belong to
-#    either action. If :math:`\mu` almost never goes left, then left has the larger ratio.
-
-
-def smallest_clip(mu):
-    return (PI / mu).max()
-
-
-check_smallest_clip(smallest_clip)
-
-# wrong: looks only at going right, or plays safe
-check_smallest_clip.assert_rejects(lambda mu: PI[1] / mu[1])
-check_smallest_clip.assert_rejects(lambda mu: 1 / mu.min())
 
 # %%
 # .. exercise:: A bug that both tests miss
