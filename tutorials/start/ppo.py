@@ -479,16 +479,6 @@ assert_close(policy_loss + 0.5 * value_loss - 0.01 * policy.entropy().mean(), th
 #
 # .. question::
 #
-#    By mistake, you recompute and detach the old log-probabilities before every gradient step. What
-#    happens to the clip?
-#
-#    .. answer::
-#
-#       Every ratio is always 1, so the clip never applies, and nothing limits how far the epochs
-#       move the policy. The old log-probabilities must stay fixed for the whole batch.
-#
-# .. question::
-#
 #    After its first gradient step on a batch, PPO is training on off-policy data. Why is it called
 #    an on-policy algorithm?
 #
