@@ -133,6 +133,24 @@ def test_the_timeline_follows_the_mouse(page, site):
     assert drawn[0] != drawn[1]
 
 
+@pytest.mark.parametrize("width", [1280, 390])
+def test_the_timeline_works_once_a_new_reader_shows_its_result(browser, site, width):
+    with browser.new_context(viewport={"width": width, "height": 800}) as context:
+        page = context.new_page()
+        page.goto((site / INTERACTIVE[1]).as_uri())
+        assert page.locator("[hidden] .interactive-root").count() == 1
+        page.get_by_role("button", name="Show the result").first.click()
+        figure = page.locator(".interactive-root").first
+        chart = figure.locator("svg").first
+        box = chart.bounding_box()
+        assert 0.9 * figure.bounding_box()["width"] < box["width"] <= width
+        times = []
+        for fraction in 0.4, 0.8:
+            chart.click(position={"x": fraction * box["width"], "y": 60})
+            times.append(float(figure.locator("input").input_value()))
+        assert 0 < times[0] < times[1]
+
+
 def marks(page):
     return "".join(mark or "." for mark in page.locator(".figure-board button").all_inner_texts())
 

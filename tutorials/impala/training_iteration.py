@@ -57,7 +57,6 @@ costs.
 # old it is.
 
 # fold: Imports
-import json
 import queue
 import time
 from collections import Counter, deque
@@ -85,9 +84,9 @@ rlfleet.plots.use_style()
 torch.set_num_threads(1)
 
 # %%
-# We use four workers, each with 16 CartPole environments and fragments of 16 steps. Our subclass of
-# the package's worker records when it sampled, and can sleep during each fragment to imitate a slow
-# simulator.
+# We use four workers (``WORKERS``), each with 16 CartPole environments and fragments of 16 steps
+# (``LENGTH``). Our subclass of the package's worker records when it sampled, and can sleep during
+# each fragment to imitate a slow simulator.
 #
 # A ``Pool`` builds the workers. ``worker.submit("sample", 16)`` asks one of them to call its
 # ``sample`` method, and immediately returns a **future**, an object that will later hold the
@@ -95,6 +94,7 @@ torch.set_num_threads(1)
 # process. With ``"inline"``, they stay in this process and each call runs immediately, so that a
 # run is exactly reproducible.
 
+# fold: TimedWorker, and start_workers, which makes a pool of them
 WORKERS, ENVS, LENGTH = 4, 16, 16
 source = EnvSource("CartPole-v1")
 SPACES = source.observation_space, source.action_space
@@ -122,35 +122,10 @@ def start_workers(backend, delays=(0,) * WORKERS, seed=0):
 
 
 # %%
-# One detail of fragments matters for the loss. A worker steps all of its environments together, but
-# their episodes end at different times. An environment whose episode has just ended uses its next
-# step to reset: it ignores the action, gives no reward, and returns the first observation of a new
-# episode. We call this a **filler step**. It stays in the fragment so that the arrays remain
-# rectangular, but it is not a real transition. The mask ``valid`` is false for it, and
-# ``env_steps`` does not count it. Here are four steps of one environment, around the end of an
-# episode.
-
-# fold: Sample one fragment, and print the steps around the end of an episode
-torch.manual_seed(0)
-untrained = {name: w.numpy() for name, w in ActorCritic(*SPACES).state_dict().items()}
-with start_workers("inline") as pool:
-    pool.broadcast("load", Snapshot(0, untrained))
-    fragment = pool.workers[0].submit("sample", 100).result()
-
-steps = fragment.steps
-end, env = np.argwhere(steps.terminated)[0]
-print("step  angle before  after  reward  terminated  valid")
-for t in range(end - 1, end + 3):
-    before, after = np.degrees(steps.obs[t : t + 2, env, 2])
-    print(f"{t:4} {before:13.1f} {after:6.1f} {steps.rewards[t, env]:7.0f}", end="")
-    print(f"{steps.terminated[t, env]!s:>12}{steps.valid[t, env]!s:>7}")
-
-assert np.array_equal(steps.valid[1:], ~(steps.terminated | steps.truncated)[:-1])
-assert not steps.rewards[~steps.valid].any() and fragment.env_steps == steps.valid.sum()
-
-# %%
-# In the second row, the pole passes 12 degrees and the episode terminates. The third row is the
-# filler step: the angle jumps back to nearly zero, the reward is 0, and ``valid`` is false.
+# An environment whose episode has just ended uses its next step to reset: it ignores the action,
+# gives no reward, and returns the first observation of a new episode. We call this a **filler
+# step**. It stays in the fragment so that the arrays remain rectangular, but it is not a real
+# transition. The mask ``valid`` is false for it, and ``env_steps`` does not count it.
 #
 # Stage 1: collect
 # ----------------
@@ -429,48 +404,10 @@ assert history[-1]["return_mean"] >= 450
 # --------------------------
 # Four things define IMPALA: workers that act with their own copies of the policy, a learner that
 # takes whichever fragments are ready, V-trace, and the three-term loss. The other choices on this
-# page are ours, made so that a small network learns a small task in seconds. The table compares
-# them with the code that the paper's authors released, which trains for a billion frames of 3D
-# games.
-#
-# .. list-table::
-#    :header-rows: 1
-#
-#    * - Choice
-#      - The authors' code
-#      - This page
-#    * - Advantages
-#      - As V-trace gives them
-#      - Normalised in each batch
-#    * - Rewards
-#      - Clipped to between -1 and 1
-#      - Multiplied by a constant
-#    * - Network
-#      - One, with an LSTM and two heads
-#      - Separate actor and critic, with a higher learning rate for the critic
-#    * - Optimiser
-#      - RMSProp with no momentum, and a learning rate that falls to 0
-#      - Adam with no momentum, a fixed learning rate and clipped gradients
-#    * - Loss
-#      - A sum over the steps
-#      - A mean over the steps
-#    * - Fragment
-#      - 100 steps of one environment
-#      - 16 steps of 16 environments
-#    * - An episode's end
-#      - One flag, which stops the bootstrap
-#      - Two flags, ``terminated`` and ``truncated``, and then a filler step
-#
-# Because of these differences, you cannot copy a learning rate or an entropy coefficient from the
-# paper into this loss.
-#
-# :class:`rlfleet.IMPALA` has one more mechanism, :setting:`settle_below`, which is also **our own
-# addition** and is not in the paper. Once a task is solved, the true advantages are nearly zero,
-# and the estimated ones are mostly the critic's noise. Normalisation would scale that noise up to
-# full-sized updates, which can ruin a good policy. So the package compares the standard deviation
-# of the advantages with a threshold, by default 2% of a typical return. Below that threshold, it
-# lowers the learning rate in proportion to the standard deviation. :lesson:`tuning` shows the
-# effect. Our loop stops when it reaches the goal, so it does not need this.
+# page are ours, made so that a small network learns a small task in seconds. The authors' code
+# clips the rewards instead of scaling them, shares one network between the actor and the critic,
+# uses RMSProp, and sums the loss over the steps instead of averaging it. You therefore cannot copy
+# a learning rate or an entropy coefficient from the paper into our loss.
 #
 # One slow worker
 # ---------------
@@ -492,6 +429,7 @@ assert history[-1]["return_mean"] >= 450
 #       updates with four fragments in each. A real run usually makes fewer, because sampling and
 #       learning also take time.
 
+# fold: Train with each collector, and record the times
 DELAYS, SLOW = (0.04, 0.04, 0.04, 0.3), 3
 
 
@@ -637,9 +575,10 @@ class Unbounded(Asynchronous):
 #       The lag keeps growing by one for every two updates.
 
 
-def train_inline(make_collector, updates, seed=0, make_learner=Learner):
+# fold: Train with both collectors on the inline back end
+def train_inline(make_collector, updates, seed=0):
     with start_workers("inline", seed=seed) as pool:
-        run = Run(pool, make_collector, make_learner(seed))
+        run = Run(pool, make_collector, Learner(seed))
         return [run.training_iteration() for _ in range(updates)]
 
 
@@ -735,12 +674,13 @@ assert fmean(lag for lags in [*fast, slow] for lag in lags) <= 1  # the run with
 # The same thing in the package
 # -----------------------------
 # :class:`rlfleet.IMPALA` has the same five stages, with a few additions. It makes several updates
-# in each iteration, normalises the observations, and estimates the scale of the rewards. It also
-# lets the workers run ahead of the learner by at most :setting:`queued_batches` batches. This
-# bounded backlog reduces their idle time at the cost of a little more lag. With the same network
-# and the same batch, the package's loss should equal ours. To test the off-policy correction too,
-# we collect the batch with our trained policy, and compute both losses with an untrained network.
+# in each iteration, normalises the observations, and estimates the scale of the rewards. It lets
+# the workers run ahead of the learner by at most :setting:`queued_batches` batches, which reduces
+# their idle time at the cost of a little more lag. It also lowers the learning rate once a task is
+# solved, as :lesson:`tuning` explains. The folded cell checks that its loss equals ours on an
+# off-policy batch.
 
+# fold: Compare our loss with the package's
 settings = {"gamma": GAMMA, "value_coef": VALUE_COEF, "entropy_coef": ENTROPY_COEF}
 with start_workers("inline") as pool:
     run.learner.broadcast(pool)  # the trained policy acts, so the ratios are far from 1
@@ -754,18 +694,8 @@ with rlfleet.IMPALA("CartPole-v1", workers=0, seed=0, scale_rewards=False, **set
 # %%
 # Reading a result
 # ----------------
-# Every algorithm in the package returns a result like ours, with some more keys. Here is the last
-# result of a short run.
-
-with rlfleet.IMPALA("CartPole-v1", workers=2, seed=0) as algo:
-    result = algo.train(max_steps=20_000, progress=False)[-1]
-
-print(json.dumps(result, indent=2))
-assert history[-1].keys() <= result.keys()
-assert result["trained_steps"] == result["env_steps"] and result["policy_lag"] > 0
-
-# %%
-# :doc:`/reference/results` defines every key. To judge a run, ask four questions.
+# Every algorithm in the package returns a result like ours, with some more keys, which
+# :doc:`/reference/results` defines. To judge a run, ask three questions.
 #
 # **Is it learning?** Look at ``return_mean``, which covers the last 100 episodes, and is ``None``
 # until the first has ended. Do not judge by ``losses["total"]``. It need not fall, because both the
@@ -779,11 +709,6 @@ assert result["trained_steps"] == result["env_steps"] and result["policy_lag"] >
 # **Is the data fresh?** ``policy_lag`` should be small and steady. A lag that keeps growing means
 # that a queue has no limit.
 #
-# **Do the counts agree?** ``env_steps`` counts the steps collected, and ``trained_steps`` counts
-# those used in the loss. They are equal here. With replay, which :lesson:`replay_and_aggregators`
-# adds, ``trained_steps`` is larger. ``workers_alive`` should equal the number of workers that you
-# asked for.
-#
 # Recap
 # -----
 # - An iteration has five stages: collect, batch, learn, broadcast and report.
@@ -791,8 +716,6 @@ assert result["trained_steps"] == result["env_steps"] and result["policy_lag"] >
 #   **Asynchronous** collection does not wait for it, and causes **policy lag**.
 # - A queue with no limit lets the lag grow until training collapses. **Back-pressure** bounds the
 #   mean lag by the fragments in flight divided by the fragments in a batch.
-# - Centring the advantages in proportion to their ratios, and ``settle_below``, are our own
-#   additions to IMPALA.
 #
 # Questions
 # ---------
@@ -919,61 +842,6 @@ check_loop.assert_rejects(in_order)
 check_loop.assert_rejects(never_broadcasts)
 
 # %%
-# .. exercise:: Broadcast less often
-#    :difficulty: medium
-#    :minutes: 10
-#
-#    A large network is expensive to send, so you might broadcast only once in every ``interval``
-#    updates. Write ``predicted_lag(interval)``, which returns the mean policy lag of our
-#    ``Asynchronous`` collector on the inline back end, after the first few updates. With an
-#    interval of 1, we measured a lag of 2.
-
-
-@exercise
-def check_lag(predicted_lag):
-    class Infrequent(Learner):
-        def broadcast(self, pool):
-            if self.version % interval == 0:
-                super().broadcast(pool)
-
-    for interval in 1, 2, 5:
-        results = train_inline(Asynchronous, 20, make_learner=Infrequent)
-        expect(
-            predicted_lag(interval),
-            fmean(result["policy_lag"] for result in results[10:]),
-            given={"interval": interval},
-            hint="Add a fragment's time in the queue to the mean age of the snapshot that it got.",
-            tolerance=0.01,
-        )
-
-
-# %%
-
-
-def predicted_lag(interval):
-    raise NotImplementedError
-
-
-check_lag(predicted_lag)
-
-# %%
-# .. solution::
-#
-#    Four fragments are in flight and each update takes two, so a fragment waits in the queue for
-#    two updates. In addition, the snapshot that collected it was already between 0 and
-#    ``interval - 1`` updates old, and each of those ages is equally common.
-
-
-def predicted_lag(interval):
-    return WORKERS / 2 + (interval - 1) / 2
-
-
-check_lag(predicted_lag)
-
-# wrong: the oldest snapshot's age, and not the mean
-check_lag.assert_rejects(lambda interval: WORKERS / 2 + interval - 1)
-
-# %%
 # .. exercise:: Drop the oldest fragments
 #    :difficulty: easy
 #    :minutes: 10
@@ -1042,8 +910,7 @@ check_dropping.assert_rejects(Asynchronous)
 # ---------------
 # - Espeholt et al. (2018), `IMPALA <https://arxiv.org/abs/1802.01561>`_, introduces this
 #   architecture, and scales it to thousands of machines.
-# - `scalable_agent <https://github.com/google-deepmind/scalable_agent>`_ is the authors' code. The
-#   table that compares IMPALA's choices with ours describes its ``experiment.py``.
+# - `scalable_agent <https://github.com/google-deepmind/scalable_agent>`_ is the authors' code.
 # - ``rlfleet/algorithms/impala.py`` is the package's version of this loop. ``Stream``, in
 #   ``rlfleet/workers/pool.py``, is its asynchronous collector, which also survives the loss of a
 #   worker.
