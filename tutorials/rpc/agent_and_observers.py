@@ -72,8 +72,9 @@ rlfleet.plots.use_style()
 torch.set_num_threads(1)
 
 # %%
-# The next cell checks that your build of torch includes RPC. If it fails, see *Where torch has no
-# RPC* near the end of the page.
+# The next cell checks that your build of torch includes RPC. The Windows build does not, so on
+# Windows use WSL, or open this page in Colab. The package itself does not need RPC, because
+# :class:`rlfleet.IMPALA` uses ordinary processes unless you ask for ``backend="rpc"``.
 
 # fold: Import RPC
 from rlfleet.workers.torch_rpc import require_rpc
@@ -223,10 +224,7 @@ def discounted_returns(episode, gamma):
 #
 # The sum runs over the :math:`N` environment steps in the batch, :math:`\bar G` is the mean of
 # their returns, and :math:`\sigma` is the standard deviation. The fraction is a normalised estimate
-# of the **advantage**, which says how much better than usual the action turned out. If the
-# three-step episode above were the whole batch, the mean return would be 1.42, so the first two
-# actions would become more probable, and the last one, just before the fall, would become less
-# probable.
+# of the **advantage**, which says how much better than usual the action turned out.
 #
 # The network has one output, a logit, whose sigmoid is the probability of pushing right. Every
 # environment step will cost a remote call, so we make two choices that help the agent to learn from
@@ -281,11 +279,9 @@ class Agent:
 # grow with the number of observers, so moving to a larger machine would silently change a
 # hyperparameter.
 #
-# The division rounds down, so three observers would get 166 steps each, and 2 steps would be left
-# over. This does no harm, because a quota is only a minimum. An observer always finishes its
-# current episode, so a batch is usually larger than the budget. Once episodes are longer than the
-# quota, every observer contributes one whole episode, so the batch size does then depend on the
-# number of observers.
+# A quota is only a minimum. An observer always finishes its current episode, so a batch is usually
+# larger than the budget. Once episodes are longer than the quota, every observer contributes one
+# whole episode, so the batch size does then depend on the number of observers.
 
 TOTAL_STEPS = 500
 GOAL = 475  # the mean score of the last 10 episodes; a score is the plain sum of the rewards
@@ -367,12 +363,9 @@ assert curve[-1][0] - curve[-2][0] > curve[0][0]  # the last round took more ste
 # agent improves, its episodes become longer than the quota, and the observers still finish them, so
 # the batches grow.
 #
-# You may notice that this run needed far fewer environment steps than the IMPALA algorithm did in
-# :lesson:`five_minutes`. That is not a fair comparison, because our agent has input scaling, a
-# learning rate and an estimate of the return after truncation that were chosen by hand for
-# CartPole. Our program also waits for whole episodes and for a remote call at every step, which
-# limits how many steps it can collect in a second. IMPALA is designed for harder tasks, where that
-# rate matters most.
+# This run needed far fewer environment steps than IMPALA did in :lesson:`five_minutes`. That is not
+# a fair comparison, because our agent has input scaling, a learning rate and an estimate of the
+# return after truncation that were chosen by hand for CartPole.
 #
 # The same code in one process
 # ----------------------------
@@ -518,17 +511,8 @@ assert not sees_a_fall_coming(0.1)
 # ----------------------------------
 # Our observers exceed their quotas, which makes the batch size irregular. It is tempting to stop an
 # episode as soon as its length reaches the quota. A loop written as ``for step in range(quota)``
-# has this effect even if nobody intended it.
-#
-# .. predict::
-#
-#    Two observers have a quota of 250 steps each, and they cut every episode at that length. What
-#    will the learning curve look like? When will training reach the goal of 475?
-#
-#    .. answer::
-#
-#       The curve rises at first, but it cannot pass 250, because an episode earns 1 for each step.
-#       Training never reaches the goal, however good the policy becomes.
+# has this effect even if nobody intended it. We train three seeds with two observers that cut their
+# episodes in this way.
 
 
 class CuttingObserver(Observer):
@@ -581,11 +565,13 @@ assert not can_reach_the_goal(CuttingObserver)
 # %%
 # Returns must stay inside their episode
 # --------------------------------------
-# Our observers return each episode separately, which avoids a third bug. Suppose that they instead
-# reported each reward to the agent, and that the agent computed returns over one long list. The
-# step at which the pole fell would then be followed by rewards from the next episode, or from
-# another observer. Let us compare the return of each episode's final step under the two methods.
+# Our observers return each episode separately, which avoids a third bug. If the agent computed
+# returns over one long list of rewards, the step at which the pole fell would be followed by
+# rewards from the next episode, or from another observer. A fall would then have a large return, so
+# the agent could not tell that anything went wrong. The package does store episodes end to end, but
+# its function :func:`rlfleet.gae` uses flags that mark where each one stops.
 
+# fold: Check that joining episodes hides the falls, and that our returns equal the package's
 agent = Agent(seed=0)
 episodes = [e for r in (1, 2) for e in Observer([0, r]).collect(Local(agent), quota=50)]
 rewards = [reward for episode in episodes for reward in episode["rewards"]]
@@ -593,23 +579,10 @@ ends = np.cumsum([len(episode["rewards"]) for episode in episodes]) - 1
 
 separate = agent.returns(episodes)
 joined = torch.tensor(discounted_returns({"rewards": rewards, "terminated": True}, agent.gamma))
-print("final returns, episodes separate:", separate[ends].numpy().round(1))
-print("final returns, episodes joined:  ", joined[ends].numpy().round(1))
 assert (separate[ends] == 1).all()
 assert (joined[ends[:-1]] > 5).all()
 
-# %%
-# When the episodes are kept separate, the final step has a return of 1, its own reward. When they
-# are joined, every fall except the last has a large return, so the agent cannot tell that anything
-# went wrong.
-#
-# The ``rlfleet`` package does store episodes end to end, but it also stores flags that mark where
-# each one stops. Its function :func:`rlfleet.gae` (generalised advantage estimation) uses those
-# flags. It mixes rewards with the predictions of a value function, but reduces to plain discounted
-# returns when all those predictions are zero and its mixing parameter ``lam`` is 1. The folded cell
-# checks that it agrees with our function.
-
-# fold: Check our returns against the package's
+# With values of zero and lam=1, generalised advantage estimation gives plain discounted returns.
 column = torch.tensor(rewards).unsqueeze(1)  # [steps, 1]
 zeros, never = torch.zeros_like(column), torch.zeros_like(column, dtype=torch.bool)
 terminated = never.clone()
@@ -650,16 +623,6 @@ torch.testing.assert_close(targets[:, 0], separate)
 #
 # :lesson:`many_machines` shows how to train across several computers.
 #
-# Where torch has no RPC
-# ----------------------
-# The Windows build of torch does not include RPC, so on Windows use WSL, or open this page in
-# Colab. You can also follow most of the lesson without RPC. Skip the cell that imports ``rpc`` and
-# the cells that call ``launch`` or use its results, and replace the check that the two curves are
-# equal with ``curve = train_locally(seed=0)``.
-#
-# The package itself does not need RPC. :class:`rlfleet.IMPALA` uses ordinary processes unless you
-# ask for ``backend="rpc"``.
-#
 # Recap
 # -----
 # - A **remote procedure call** runs a function in another process, on copies of its arguments.
@@ -694,18 +657,6 @@ torch.testing.assert_close(targets[:, 0], separate)
 #
 #       ``to_here`` returns a copy. The agent updates its own parameters, while the observer keeps
 #       acting with the initial ones. The observer would have to fetch a new copy after each update.
-#
-# .. question::
-#
-#    In another task, the consequence of a mistake appears about 200 steps later. Is :math:`\gamma =
-#    0.98` a good choice?
-#
-#    .. hint:: Compute how much a reward 200 steps ahead contributes to the return.
-#
-#    .. answer::
-#
-#       No. That reward is multiplied by :math:`0.98^{200} \approx 0.02`, so it hardly affects the
-#       return. A discount factor of 0.995 has an effective horizon of 200 steps.
 #
 # Exercises
 # ---------
@@ -801,53 +752,6 @@ def all_at_once(agent, observers, episodes):
 
 check_evaluate.assert_rejects(in_turns)
 check_evaluate.assert_rejects(all_at_once)
-
-# %%
-# .. exercise:: Distribute the remainder
-#    :difficulty: easy
-#    :minutes: 5
-#
-#    Write ``quotas(total, observers)``, which returns a list with one whole-number quota for each
-#    observer. The quotas must add up to exactly ``total``, and differ from each other by at most 1.
-
-
-@exercise
-def check_quotas(quotas):
-    for total, observers in [(500, 2), (500, 3), (500, 7), (3, 5)]:
-        got, given = list(quotas(total, observers)), {"total": total, "observers": observers}
-        ok = len(got) == observers and all(quota == int(quota) for quota in got)
-        expect(got, "a whole number for each", ok=ok, given=given, hint="Steps cannot be split.")
-        hint = "Division leaves a remainder, which must also be given to the observers."
-        expect(got, f"a sum of {total}", ok=sum(got) == total, given=given, hint=hint)
-        hint = "Spread the remainder over several observers."
-        expect(got, "quotas within 1", ok=max(got) - min(got) <= 1, given=given, hint=hint)
-
-
-# %%
-
-
-def quotas(total, observers):
-    raise NotImplementedError
-
-
-check_quotas(quotas)
-
-# %%
-# .. solution::
-#
-#    ``divmod`` gives the quotient and the remainder. The first ``remainder`` observers each take
-#    one extra step.
-
-
-def quotas(total, observers):
-    quota, remainder = divmod(total, observers)
-    return [quota + (i < remainder) for i in range(observers)]
-
-
-check_quotas(quotas)
-
-# wrong: the last observer takes the whole remainder
-check_quotas.assert_rejects(lambda total, n: [total // n] * (n - 1) + [total // n + total % n])
 
 # %%
 # .. exercise:: Pause an episode instead of cutting it
