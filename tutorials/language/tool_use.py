@@ -7,9 +7,7 @@ treat the whole conversation as one trajectory, and train only on the tokens tha
 
 A model that searches the web or runs a test suite works in **turns**: it writes a **tool call**,
 waits for the result, and continues. Training it with rewards is called **multi-turn RL**, or
-**agentic RL**. We train a tiny model on a task that needs several tool calls, and make the run
-survive a tool that hangs. Then we reproduce three failures that raise no error: training on the
-tool's output, tokenising the conversation again, and a reward that pays for a shortcut.
+**agentic RL**.
 
 .. objectives::
 
@@ -117,10 +115,10 @@ assert set(map(frozenset, HELD_OUT)).isdisjoint(map(frozenset, itertools.chain(*
 # The environment
 # ---------------
 # A real tool can raise an exception or never return, so we call ours with a **timeout**. The tool
-# runs in another thread, and we stop waiting for it after a few seconds. That thread is a daemon
-# thread, which means that it does not keep the process from exiting.
+# runs in another thread, and we stop waiting for it after a few seconds.
 
 
+# fold: call_with_timeout(function, seconds)
 def call_with_timeout(function, seconds):
     """Return `function()`. Raise its exception, or `TimeoutError` if it takes too long."""
     future = Future()
@@ -131,7 +129,7 @@ def call_with_timeout(function, seconds):
         except Exception as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
+    threading.Thread(target=run, daemon=True).start()  # a daemon lets the process exit
     return future.result(seconds)
 
 
@@ -143,8 +141,9 @@ def call_with_timeout(function, seconds):
 # not anticipate.
 #
 # The episode is truncated if the tool fails, or if the model tries to make more than ``MAX_CALLS``
-# calls. The only reward comes at the end, from the verifier, which is the function ``correct``. It
-# gives 1 for the correct answer, and 0 for every other ending.
+# calls. There is no critic to bootstrap from, so a truncated episode keeps the reward that it has.
+# The only reward comes at the end, from the verifier, which is the function ``correct``. It gives 1
+# for the correct answer, and 0 for every other ending.
 
 
 def correct(env):
@@ -183,11 +182,11 @@ class Directory:
 
 
 # %%
-# Before any language model is involved, we can play an episode with the usual Gymnasium loop and a
-# scripted policy. The ``expert`` asks about the latest name that it knows. When the tool returns
-# "nobody", it answers with that name.
+# Here is an episode played by a scripted policy, which we call the *expert*. It asks about the
+# latest name that it knows. When the tool returns "nobody", it answers with that name.
 
 
+# fold: The expert, and one episode of the Gymnasium loop
 def known_names(env):
     return [env.chain[0], *(result for result in env.results if result in NAMES)]
 
@@ -207,44 +206,12 @@ print("reward:", reward)
 assert reward == 1
 
 # %%
-# The loop for a language model will have the same structure. The table compares it with training an
-# actor-critic agent on CartPole.
-#
-# .. list-table::
-#    :header-rows: 1
-#
-#    * -
-#      - CartPole
-#      - Tool use
-#    * - Observation
-#      - Four numbers.
-#      - A message: the question, or the tool's result.
-#    * - Input of the policy
-#      - The latest observation.
-#      - The whole conversation so far, including the policy's own turns.
-#    * - Argument of ``step``
-#      - One sampled action.
-#      - One turn, which is the text of several sampled tokens.
-#    * - Stored data
-#      - Separate arrays of observations and actions.
-#      - One sequence of tokens that holds both, and a mask that tells them apart.
-#    * - Baseline
-#      - A critic's value for each state.
-#      - The mean reward of a group of episodes of the same task.
-#    * - Truncation
-#      - The critic estimates the rewards that were cut off.
-#      - There is no critic, so the episode keeps the reward that it has.
-#
-# The difference in the stored data matters most. Observations and actions are now both tokens in
-# one array, so it is easy to confuse them, and nothing raises an error when we do.
-#
 # From messages to tokens
 # -----------------------
 # Most language models use a **subword tokenizer**, usually built by **byte-pair encoding** (BPE).
 # BPE starts with one token for each byte or character, and repeatedly merges the most frequent pair
-# of neighbouring tokens into a new token. For example, it may merge ``a`` and ``s`` into ``as``,
-# and later ``as`` and ``k`` into ``ask``. The smaller pieces stay in the vocabulary. We train a
-# real BPE tokenizer on the phrases of our task.
+# of neighbouring tokens into a new token, such as ``as`` and ``k`` into ``ask``. The smaller pieces
+# stay in the vocabulary. We train a real BPE tokenizer on the phrases of our task.
 #
 # A chat model's tokenizer also has a **chat template**, which turns a list of messages into one
 # string. It marks who wrote each message with **special tokens**. Ours starts a message with
@@ -273,7 +240,6 @@ def train_tokenizer():
 
 
 tokenizer = train_tokenizer()
-print(f"The vocabulary has {len(tokenizer)} tokens.")
 
 # %%
 # We will add to a conversation one message at a time, so we need the text that the template puts
@@ -282,6 +248,7 @@ print(f"The vocabulary has {len(tokenizer)} tokens.")
 # that closes a turn with the end-of-sequence token and never rewrites earlier turns.
 
 
+# fold: wrappers, which finds both strings, and encode, which turns text into token ids
 def wrappers(tokenizer):
     """Return the text around the question and around a tool's result, each with a {} to fill."""
     contents = {"user": "{}", "assistant": "TURN", "tool": "{}"}
@@ -335,11 +302,11 @@ def collate(trajectories):
 # The loss mask is different from the **attention mask**, which says which tokens the model can
 # read. The model must read the tool's results, so the attention mask is false only at the padding.
 #
-# ``take_turn`` samples one turn for each trajectory. It uses ``complete``, from
-# :mod:`rlfleet_lessons.language`, which is the sampling loop of :lesson:`grpo` with token ids as
-# its input. A turn ends when the model samples ``<end>``. If it reaches the length limit first, we
-# treat it as an empty action, which is malformed.
+# ``take_turn`` samples one turn for each trajectory with the sampling loop of :lesson:`grpo`,
+# appends its token ids, and returns its text. A turn ends when the model samples ``<end>``. If it
+# reaches the length limit first, we treat it as an empty action, which is malformed.
 
+# fold: take_turn
 MAX_TURN_TOKENS = 5
 
 
@@ -384,14 +351,14 @@ def play(model, envs, after_turn=lambda trajectory: None):
 
 # %%
 # For simplicity, each turn processes the whole conversation again. An inference engine such as vLLM
-# would keep the KV cache of the earlier turns, and would let each episode continue as soon as its
-# own tool call returned.
+# would keep the KV cache of the earlier turns.
 #
 # During training, ``play`` runs in two samplers, which are worker processes in a
 # :class:`~rlfleet.workers.pool.Pool`. The learner sends them its parameters, gives each of them
 # half of the environments, and waits for both. This is the synchronous schedule of
 # :lesson:`async_grpo`, so the policy lag is 0.
 
+# fold: Start the samplers, and define play_in_samplers
 SAMPLERS = 2
 
 
@@ -426,9 +393,8 @@ pool = Pool(open_backend("process", SAMPLERS), lambda *_: Sampler(untrained), SA
 # ---------------------
 # An untrained model would almost never write a valid call, so every reward would be 0. The usual
 # remedy is **supervised fine-tuning** (SFT) on example conversations before RL. Our examples come
-# from a careless scripted policy. On 40% of its turns it does what the expert would do. On the
-# others, it picks a random name from the conversation so far, and either asks about that name or
-# gives it as the answer. The fine-tuned model, ``base``, writes valid calls but is usually wrong.
+# from a careless scripted policy, which copies the expert on only 40% of its turns. The fine-tuned
+# model, ``base``, writes valid calls but is usually wrong.
 #
 # One detail is our own addition. In one call out of ten, the examples spell ``ask`` with the two
 # tokens ``as`` and ``k`` instead of one token. Large models sometimes split a word in such an
@@ -572,6 +538,7 @@ def sampled_tokens(batch):
 # numbers will reveal two of the failures.
 
 
+# fold: The training loop, and evaluation on the held-out chains
 def summary(trajectories):
     return {
         "reward": np.mean([t.reward for t in trajectories]),
@@ -635,25 +602,10 @@ def compare(runs, panels):
 compare({"trained": histories}, {"accuracy": "accuracy", "calls": "tool calls per episode"})
 
 # %%
-# Each line is one seed. The model learns to make about three calls. The expert makes as many,
-# because it asks once about each person, and a chain has three people on average. The held-out
-# accuracy shows that the model is now usually right on sets of names that it was never trained on.
-# Here is the model from the first seed on a held-out chain.
-
-# fold: Print one conversation
-
-
-def show(model, chain):
-    seed_all(0)
-    (trajectory,) = play(model, [Directory(chain)])
-    print("chain:", " -> ".join(chain))
-    for tokens, sampled in trajectory.segments:
-        print(tokenizer.decode(tokens), end="\n" if sampled else "")
-
-
-show(models[0], HELD_OUT[-1])
-
-# %%
+# Each line is one seed. The model learns to make about three calls, as the expert does, because a
+# chain has three people on average. The held-out accuracy shows that it is now usually right on
+# sets of names that it was never trained on.
+#
 # When the tool fails
 # -------------------
 # A long run makes millions of tool calls, so some of them will fail. To test that the run survives,
@@ -661,6 +613,7 @@ show(models[0], HELD_OUT[-1])
 # exception when it is asked about Kim.
 
 
+# fold: Train with the unreliable tool, and count how the episodes ended
 def unreliable(chain, name):
     if name == "Max":
         threading.Event().wait()  # nothing ever sets this event
@@ -680,8 +633,9 @@ print("samplers that had to be replaced:", len(pool.faults))
 assert endings.total() == 2 * PROMPTS * GROUP and not pool.faults
 
 # %%
-# Every episode ended, and no sampler had to be replaced. The endings above depend on what the model
-# samples, so we also test a timeout, a tool error and some malformed calls directly.
+# Every episode ended, and no sampler had to be replaced. The pool has a timeout of its own, but it
+# replaces the sampler and plays its episodes again, so a tool that always hangs on one input would
+# hang the replacements too.
 
 # fold: Test each way for a call to go wrong
 for action, ending in [
@@ -694,14 +648,9 @@ for action, ending in [
     env = Directory(("Ann", "Eve"), tool=unreliable, timeout=0.05 if ending == "timeout" else 5)
     env.reset()
     _, reward, terminated, truncated, _ = env.step(action)
-    print(f"{action!r:20}{env.ending}")
     assert (env.ending, reward, terminated or truncated) == (ending, 0, True)
 
 # %%
-# The pool has a timeout of its own, but it is only a last resort. When it expires, the pool
-# replaces the sampler and plays that sampler's episodes again. If we relied on it, a tool that
-# always hangs on one input would hang the replacements too, and would eventually stop the run.
-#
 # The timeout around the tool has two drawbacks. First, Python cannot kill a thread, so a hung call
 # stays in the sampler until that process exits. Run a tool in a separate process or service if it
 # can use much CPU time or memory. Second, an episode with a failed tool gets a reward of 0,
@@ -718,17 +667,10 @@ def after_prompt(batch):
 
 
 # %%
-# .. predict::
-#
-#    The rewards and the advantages are still correct, and every sampled token is still in the loss.
-#    Will the extra tokens do any harm?
-#
-#    .. answer::
-#
-#       Yes. They add a gradient that has nothing to do with choosing better actions. Here it is
-#       large enough to slow or prevent learning, and to damage the format of the calls.
+# We train with this mask and the same three seeds.
 
 
+# fold: Train with the faulty mask, and evaluate
 def train_seeds(**options):
     """Train with each seed. These runs are independent, so each sampler does whole runs."""
     calls = [(partial(train, base, seed, **options),) for seed in SEEDS]
@@ -737,7 +679,7 @@ def train_seeds(**options):
 
 unmasked_models, unmasked = train_seeds(loss_mask=after_prompt)
 damaged = np.array([evaluate(model)["accuracy"] for model in unmasked_models])
-print("Held-out accuracy:", *map("{:.0%}".format, damaged))
+print(f"Held-out accuracy was {before:.0%}, and is", *map("{:.0%}".format, damaged))
 
 # %%
 
@@ -781,10 +723,9 @@ assert norms["extra"] > norms["sampled"]
 # The gradient from the extra tokens has the larger norm. The model was never trained to predict
 # them, so it gives them low probabilities, and the log-probability of an improbable token has a
 # large gradient. The update teaches the model to *write* the tool's messages from successful
-# episodes, and to avoid writing those from failed ones. This cannot change what the tool returns,
-# but it changes the same parameters that produce the calls. How much harm it does depends on the
-# model and the tool. A search engine, for example, can return far more tokens than the model
-# writes, so most of the loss would come from the tool.
+# episodes. This cannot change what the tool returns, but it changes the same parameters that
+# produce the calls. How much harm it does depends on the model, and on the length of the tool's
+# results.
 #
 # The fix is the loss mask that we built first. To test a mask, select the tokens that it covers,
 # and check that they are exactly the turns that the sampler returned. When you debug a trainer,
@@ -817,14 +758,12 @@ def retokenize(trajectory):
 
 
 # %%
-# To see whether this changes the training data, we compute the importance ratio :math:`\rho` of a
-# whole trajectory. Its numerator is the product of the learner's probabilities :math:`\pi` of the
-# tokens in the loss mask. Its denominator :math:`\mu` is the product of the probabilities that the
-# sampler recorded for the tokens that it drew. We compute it from log-probabilities:
-#
-# .. math:: \rho = \exp\Big(\sum_t m_t \log \pi(y_t \mid y_{<t}) - \log \mu\Big).
+# To see whether this changes the training data, we compute the importance ratio of a whole
+# trajectory. It is the product of the learner's probabilities of the tokens in the loss mask,
+# divided by the product of the probabilities that the sampler recorded for the tokens that it drew.
 
 
+# fold: importance_ratios(model, trajectories)
 @torch.no_grad()
 def importance_ratios(model, trajectories):
     batch = collate(trajectories)
@@ -863,9 +802,8 @@ plt.show()
 
 # %%
 # Each point is one trajectory. After retokenisation most ratios are still 1, but some are far from
-# it. That pattern differs from the rounding errors in :lesson:`async_grpo`, which move every ratio
-# a little. To find the cause, we look for sampled turns whose token ids change when we decode them
-# and encode the text again.
+# it. To find the cause, we look for sampled turns whose token ids change when we decode them and
+# encode the text again.
 
 # fold: Print the turns that change most often
 turns = [tuple(tokens) for t in kept for tokens, sampled in t.segments if sampled]
@@ -881,8 +819,7 @@ assert changed
 # A model can spell a word with any tokens that it likes, but the tokenizer always encodes that word
 # in one way, which is called its **canonical tokenisation**. Suppose that the model sampled ``as``
 # and ``k`` with a joint probability of 0.06, and gives the single token ``ask`` a probability of
-# 0.6. The ratio is then about 0.6 / 0.06 = 10. If this happens in two turns of one trajectory, the
-# factors multiply, and the ratio is about 100.
+# 0.6. The ratio is then about 0.6 / 0.06 = 10, and each such turn multiplies it again.
 #
 # The learner now trains on a token that was never sampled, and the tokens that were sampled get no
 # credit or blame. A loss that uses the ratio also treats fresh data as if it were far off-policy.
@@ -931,7 +868,16 @@ pool.close()  # to repeat an experiment after this, run the cell that makes the 
 
 # %%
 
+
 # fold: Plot the runs, evaluate them, and print one conversation
+def show(model, chain):
+    seed_all(0)
+    (trajectory,) = play(model, [Directory(chain)])
+    print("chain:", " -> ".join(chain))
+    for tokens, sampled in trajectory.segments:
+        print(tokenizer.decode(tokens), end="\n" if sampled else "")
+
+
 # alt: With either verifier the reward rises. With the grounded verifier, the number of tool calls
 #   falls towards 1, whereas with the correct one it rises to about 3.
 runs = {"reward for a correct answer": histories, "reward for a grounded answer": hacked}
@@ -955,14 +901,15 @@ assert final_reward.mean() > 0.7 and (true_accuracy < 0.55).all()
 # more for the shortcut than for solving the task. The fix is an **outcome reward**, which depends
 # on whether the task was solved, as ``correct`` does. It needs the correct answers, or another way
 # to check a solution, such as unit tests. If you cannot check any task, you also cannot tell
-# whether a substitute is being exploited. ``correct_with_cost``, below, adds a small charge for
-# calls. That is safe only once the model often succeeds, as the third question at the end of this
-# lesson shows.
+# whether a substitute is being exploited. The last column of the table below adds a charge of 0.1
+# for each call to the outcome reward. That is safe only once the model often succeeds, as the
+# second question at the end of this lesson shows.
 #
 # To test a reward before you spend any time on training, script the laziest policies that you can
 # think of, and check that the expert earns more than each of them.
 
 
+# fold: Score the expert and three lazy policies with each verifier
 def mean_reward(policy, verify):
     envs = [Directory(chain, verify) for chain in HELD_OUT]
     for env in envs:
@@ -1031,17 +978,6 @@ assert (scores[0] > scores[1:].max(0)).tolist() == [False, True, True]
 # ---------
 # .. question::
 #
-#    A trajectory has a prompt of 50 tokens, three turns of 20 tokens each, and two tool results of
-#    400 tokens each. How many tokens belong in the loss? With the ``after_prompt`` mask, what
-#    fraction of the tokens in the loss would come from the tool?
-#
-#    .. answer::
-#
-#       Only the 60 sampled tokens belong in the loss. The faulty mask covers 860 tokens, and 800 of
-#       them, or 93%, come from the tool.
-#
-# .. question::
-#
 #    The tool's results are not in the loss. How can the model learn to use them?
 #
 #    .. answer::
@@ -1052,8 +988,8 @@ assert (scores[0] > scores[1:].max(0)).tolist() == [False, True, True]
 #
 # .. question::
 #
-#    We train with ``correct_with_cost``, on tasks so hard that the model almost never succeeds.
-#    What will it learn first?
+#    We reward a correct answer and charge 0.1 for each call, on tasks so hard that the model almost
+#    never succeeds. What will it learn first?
 #
 #    .. hint:: Compute the advantages of a group in which every episode fails.
 #
