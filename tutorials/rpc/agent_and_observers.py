@@ -215,12 +215,12 @@ def discounted_returns(episode, gamma):
 
 
 # %%
-# The **policy** :math:`\pi(a \mid s)` is the probability of choosing action :math:`a` after
-# observation :math:`s`. Each update takes one gradient step on this loss:
+# The **policy** :math:`\pi(a \mid x)` is the probability of choosing action :math:`a` after
+# observation :math:`x`. Each update takes one gradient step on this loss:
 #
 # .. math::
 #
-#    L = -\frac{1}{N} \sum_t \frac{G_t - \bar G}{\sigma} \log \pi(a_t \mid s_t)
+#    L = -\frac{1}{N} \sum_t \frac{G_t - \bar G}{\sigma} \log \pi(a_t \mid x_t)
 #
 # The sum runs over the :math:`N` environment steps in the batch, :math:`\bar G` is the mean of
 # their returns, and :math:`\sigma` is the standard deviation. The fraction is a normalised estimate
