@@ -48,7 +48,7 @@ course_parts = {
         "soft_actor_critic",
         "self_play",
     ],
-    "language": ["grpo", "async_grpo", "tool_use", "weight_sync"],
+    "language": ["grpo", "async_grpo", "tool_use", "weight_sync", "weight_transfer"],
 }
 # The routes of the landing page. "part/*" stands for the rest of that part's lessons. The build
 # fails if a route skips a lesson that the prerequisites of one of its stops require.

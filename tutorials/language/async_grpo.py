@@ -916,7 +916,7 @@ check_masked.assert_rejects(per_completion)
 # Further reading
 # ---------------
 # - The lesson :lesson:`weight_sync` asks when a sampler should load a snapshot if it is in the
-#   middle of a long completion, and what it costs to send one.
+#   middle of a long completion, and :lesson:`weight_transfer` what it costs to send one.
 # - verl's page on `rollout correction
 #   <https://github.com/volcengine/verl/blob/main/docs/algo/rollout_corr.md>`_ covers truncated and
 #   masked importance weights, for tokens and for whole completions.

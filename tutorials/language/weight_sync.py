@@ -3,19 +3,19 @@ Getting new weights to the samplers
 ===================================
 
 The learner has new weights, but the samplers are in the middle of their answers. When should they
-switch, how do we know that the weights arrived intact, and how many bytes must we send?
+switch, and what happens to an answer that is only half written?
 
 Copying the learner's parameters to the samplers is called **weight synchronisation**, or weight
 sync. A large model has many gigabytes of weights, and one answer can take minutes to generate, so
 this step decides how much of a cluster stands idle. We build three designs and measure them. Then
-we reproduce two failures that raise no error, and compare the ways to send the weights.
+we find that a sampler can have exactly the learner's weights and still disagree with it. The next
+lesson, :lesson:`weight_transfer`, is about the copy itself.
 
 .. objectives::
 
-   - Compare three designs for weight sync by their idle time and the lag of each token.
-   - Explain what an in-flight weight update does to the KV cache.
-   - Detect a sampler that has the wrong weights, and correct for one that has a lower precision.
-   - Estimate the bytes and seconds that one sync costs for a large model.
+   - Estimate the time per update when samplers stop, drain, or load new weights in flight.
+   - Measure the idle time of each design, and the lag of each token.
+   - Explain what an in-flight weight update does to the KV cache, and how to undo it.
 
 .. prerequisites::
 
@@ -95,17 +95,11 @@ STEP_SECONDS, UPDATE_SECONDS = 0.015, 0.045
 # fold: Imports
 # requires: transformers
 import copy
-import functools
-import os
-import pickle
-import tempfile
 import time
-import zlib
 
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
-import torch.distributed as dist
 import transformers
 
 import rlfleet
@@ -265,9 +259,9 @@ CAP = 2.0
 
 
 class Learner:
-    def __init__(self, start, lr=None):
+    def __init__(self, start):
         self.model, self.version = copy.deepcopy(start), 0
-        self.optimizer = torch.optim.Adam(self.model.net.parameters(), lr or start.lr, fused=True)
+        self.optimizer = torch.optim.Adam(self.model.net.parameters(), start.lr, fused=True)
 
     def update(self, batch):
         """Take one gradient step, and return the log of each token's importance ratio."""
@@ -322,17 +316,7 @@ def train(pool, design, seed):
 # %%
 # Idle time
 # ---------
-# We train with each design on three seeds.
-#
-# .. predict::
-#
-#    With draining, the samplers do not stop for the learner's update. Will their slots always be
-#    full?
-#
-#    .. answer::
-#
-#       No. While a snapshot is pending, a slot that finishes early stays empty until the sampler's
-#       last completion has ended. Only in-flight updates fill every slot in every decoding step.
+# We train with each design on three seeds, and record what every slot does in every decoding step.
 
 SEEDS, runs = range(3), {design: [] for design in DESIGNS}
 backend = open_backend("process", SAMPLERS)
@@ -442,6 +426,17 @@ assert (stop > 0).all() and (drain > 0).all() and (in_flight == 0).all()
 # For example, suppose that a completion's tokens have the versions [7, 7, 8, 8], and the learner is
 # at version 8. Their lags are [1, 1, 0, 0]. With draining, all four tokens would have come from
 # version 7, and all four lags would be 1.
+#
+# .. predict::
+#
+#    With in-flight updates, a sampler loads each snapshot before its very next decoding step. Will
+#    the learner then train almost entirely on tokens with a lag of 0?
+#
+#    .. answer::
+#
+#       No. Lag is counted when the learner *uses* a token, and not when the token is sampled. Every
+#       token that is sampled during an update is out of date as soon as that update ends, and
+#       finished groups can wait through further updates for their turn.
 
 # fold: Measure and plot the lags
 
@@ -464,6 +459,7 @@ def mean_lags(run):
 everything, first, last = table(mean_lags, digits=1).values()
 assert not everything[0].any() and (everything[1:] > 0).all()
 assert (first[1] == last[1]).all() and (first[2] > last[2]).all()
+assert all((lags(run)[0] > 0).mean() > 1 / 3 for run in runs["in flight"])
 
 # alt: Bars show the fraction of tokens at each lag, with a dot for each seed. With stop, every
 #   token has a lag of 0. With drain and with in-flight updates, many have a lag of 1 or more.
@@ -480,9 +476,10 @@ ax.legend()
 plt.show()
 
 # %%
-# Each dot is one seed. Stopping has no lag at all. With draining, the last token of a completion is
-# as stale as the first. With in-flight updates, the last token has a lower mean lag than the first,
-# because the sampler often loads newer weights in between. The mean lag over all tokens is
+# Each dot is one seed. Stopping has no lag at all, whereas both asynchronous designs have a mean
+# lag of around one update, or more on a busy machine. With draining, the last token of a completion
+# is as stale as the first. With in-flight updates, the last token has a lower mean lag than the
+# first, because the sampler often loads newer weights in between. The mean lag over all tokens is
 # therefore usually lower than with draining, even if the first token's lag is not. That mean counts
 # a long completion more than a short one, whereas the other two count each completion once, so it
 # need not lie between them.
@@ -537,20 +534,18 @@ for design in DESIGNS:
 # **colocating** the sampler and the learner, which then take turns on the same GPUs. They still
 # wait for the longest completion.
 #
-# The stale KV cache
-# ------------------
-# Our in-flight update replaced the weights, but left each group's KV cache alone. The keys and
-# values in that cache were computed by the *old* weights. The next token therefore comes from a
-# mixture of the two versions, in which new weights attend to old keys and values. The alternative
+# Failure: the stale KV cache
+# ---------------------------
+# Our in-flight update replaced the weights, but left each group's KV cache alone. The alternative
 # is to discard the cache and **recompute** it, by running all the text so far through the new
-# weights. That is exact, but costs a pass over every unfinished completion at every sync.
+# weights. That costs a pass over every unfinished completion at every sync. Is it needed?
 #
-# To measure the difference, we sample completions from the initial model, and pretend that new
-# weights arrive just after the first token. ``continued`` lets one model fill the cache with the
-# prompt, and another compute the log-probabilities of the later tokens. We call the mean absolute
-# difference between the sampler's and the learner's log-probabilities the *gap*. ``gaps`` measures
-# it for three samplers: one with the old weights, one with the new weights and the old cache, and
-# one with the new weights and a recomputed cache.
+# To find out, we sample completions from the initial model, and pretend that new weights arrive
+# just after the first token. ``continued`` lets one model fill the cache with the prompt, and
+# another compute the log-probabilities of the later tokens. We call the mean absolute difference
+# between the sampler's and the learner's log-probabilities the *gap*. ``gaps`` measures it for
+# three samplers: one with the old weights, one with the new weights and the old cache, and one with
+# the new weights and a recomputed cache.
 
 
 @torch.no_grad()
@@ -574,13 +569,13 @@ def gaps(old, new, batch):
 # %%
 # .. predict::
 #
-#    A sampler has the learner's weights, but keeps its old cache. Will its log-probabilities equal
-#    the learner's? Will they be closer than if it had kept the old weights too?
+#    A sampler has just loaded the learner's weights, so its next token has a lag of 0. It keeps its
+#    cache. How much of the gap that it had with the old weights is left?
 #
 #    .. answer::
 #
-#       They are closer, but not equal. The cache is the model's only view of the prompt, and the
-#       old weights wrote it.
+#       A substantial part is left, although the two models are now identical. The cache is the
+#       model's only view of the prompt, and the old weights wrote it.
 
 # fold: Train for a few updates, and plot the three gaps
 # alt: The gap between the log-probabilities of sampler and learner, against the number of updates.
@@ -611,193 +606,31 @@ plt.show()
 print(f"The old cache leaves {old_cache.sum() / old_weights.sum():.0%} of the gap.")
 assert recomputed.max() < 1e-4 < old_cache.min()
 assert (old_cache.mean(1) < old_weights.mean(1)).all()
+assert old_cache.sum() > old_weights.sum() / 5
 
 # %%
 # The small dots are the seeds, and the printed percentage combines all three points of each line.
 # As an example of the scale, a gap of 0.1 means that the two probabilities of a token differ by
-# about 10%. Loading the new weights removes only part of the gap, and recomputing the cache removes
-# the rest. PipelineRL keeps the old cache, although in our model that leaves a substantial part of
-# the gap. Our learning rate is over a thousand times what large models use, and our answers depend
-# entirely on the cached prompt, so the gap may be smaller for your own model. Measure it before you
-# decide.
+# about 10%. Loading the new weights removes only part of the gap, so a token can have a lag of 0
+# and an importance ratio that is not 1.
 #
-# The old cache does not invalidate the importance weights. The sampler recorded the probabilities
-# that it really sampled from, whatever mixture of versions produced them. However, with a kept
-# cache, a token can have a lag of 0 and a ratio that is not 1. The next section tests a sync by
-# checking that the ratios are 1 at a lag of 0, so that test applies only to completions that come
-# entirely from the current version.
+# The cause is that the keys and values in the cache were computed by the *old* weights. The next
+# token comes from a mixture of the two versions, in which new weights attend to old keys and
+# values. Recomputing the cache is the fix: its gap is zero, up to rounding, and the cell asserts
+# that. You will add it to our sampler in the first exercise.
 #
-# Failure 1: the sampler has the wrong weights
-# --------------------------------------------
-# So far, the pool has delivered each snapshot whole, to a model with the same parameter names. A
-# real inference engine has its own implementation of the model, and receives the weights in many
-# pieces. We now reproduce three ways in which that goes wrong. To control the timing exactly, we
-# run both the learner and the sampler in one process.
+# Keeping the cache does not invalidate the importance weights. The sampler recorded the
+# probabilities that it really sampled from, whatever mixture of versions produced them. The data is
+# only more off-policy than its lag suggests. PipelineRL accepts that, and keeps the cache. Our
+# learning rate is over a thousand times what large models use, and our answers depend entirely on
+# the cached prompt, so the gap may be smaller for your own model. Measure it before you decide.
 #
-# - **A half-written snapshot.** The learner overwrites a file, or a buffer in shared memory, one
-#   tensor at a time. The sampler reads it in the middle, and gets parts of two versions. This is
-#   also called a *torn read*.
-# - **A renamed parameter.** Wrappers change parameter names. For example,
-#   ``DistributedDataParallel`` adds the prefix ``module.``, and the sampler does not know those
-#   names.
-# - **A tied parameter.** Many small language models use one matrix both to embed the input tokens
-#   and to compute the output logits, which is called **weight tying**. ``named_parameters()`` lists
-#   that matrix only once. If the sampler stores it twice, its second copy is never updated.
-#
-# To reproduce the first fault, we write the snapshot to a file as a **flat buffer**: all the
-# values, one tensor after another, with no names or shapes. ``overwrite`` calls the function
-# ``meanwhile`` after it writes each tensor. We use that callback to read the file, as a sampler
-# might do in the middle of the write.
-
-
-def flatten(weights):
-    return torch.cat([tensor.flatten() for tensor in weights.values()])
-
-
-def read(path, like):
-    """Split the file into tensors with the names and shapes of those in `like`."""
-    flat = torch.from_numpy(np.fromfile(path, np.float32))
-    parts = flat.split([tensor.numel() for tensor in like.values()])
-    return {name: part.view_as(like[name]) for name, part in zip(like, parts, strict=True)}
-
-
-def overwrite(path, weights, meanwhile):
-    with open(path, "r+b" if os.path.exists(path) else "wb", buffering=0) as file:
-        for tensor in weights.values():
-            file.write(tensor.numpy().tobytes())
-            meanwhile()
-
-
-def reads_during(write, old, new):
-    """Return what a sampler would read at each moment while `write` replaces `old` with `new`."""
-    with tempfile.TemporaryDirectory() as folder:
-        path, seen = os.path.join(folder, "weights"), []
-        flatten(old).numpy().tofile(path)
-        write(path, new, lambda: seen.append(read(path, old)))
-        return [*seen, read(path, old)]
-
-
-# %%
-# We give the learner a model with tied weights, and make one update. The sampler starts from the
-# weights before that update, but stores the tied matrix as two separate copies. We then build four
-# messages that the sampler could receive: a correct one, and one for each fault.
-
-# fold: Make a tied model, and keep its old and new weights from before and after one update
-seed_all(0)
-tied = copy.deepcopy(tiny)
-tied.net.lm_head.weight = tied.net.model.embed_tokens.weight
-optimizer, batch = torch.optim.Adam(tied.net.parameters(), 1e-2), rollout(tiny, draw_tasks(PROMPTS))
-for _ in range(40):  # tying discards the output layer, so the model relearns the answers' format
-    optimizer.zero_grad()
-    (-log_probs(tied, batch)[batch["mask"]].mean()).backward()
-    optimizer.step()
-
-learner = Learner(tied)
-learner.update(rollout(tied, draw_tasks(PROMPTS)))
-old, new = tied.net.state_dict(), learner.model.net.state_dict()
-
-
-def sampler_with(weights):
-    model = copy.deepcopy(tiny)
-    model.net.load_state_dict(weights)
-    return model
-
-
-# %%
-
-messages = {
-    "correct": new,
-    "half-written": reads_during(overwrite, old, new)[len(new) // 2],
-    "renamed": {f"module.{name}": tensor for name, tensor in new.items()},
-    "tied": dict(learner.model.net.named_parameters()),
-}
-
-# %%
-# The sampler loads each message with ``strict=False``, which ignores names that are missing or
-# unknown. Code that sends only some of the parameters, such as the trained layers, often does this.
-#
-# We apply two tests. The first is the **ratio at a lag of 0**: the sampler claims to have the
-# learner's version, so every importance ratio must be 1. The second is a **checksum**, a short
-# number that is computed from all the bytes of the weights, and that almost certainly changes if
-# any of them does.
-#
-# .. predict::
-#
-#    Which of the three faulty messages will raise an error when it is loaded? Which will the two
-#    tests catch?
-#
-#    .. answer::
-#
-#       None raises an error, and the sampler carries on generating text. Both tests catch all
-#       three.
-
-
-def checksum(model):
-    return zlib.crc32(flatten(model.net.state_dict()).view(torch.uint8).numpy())
-
-
-@torch.no_grad()
-def fresh_log_ratios(sampler, model):
-    """Sample a batch, and return each token's log π - log μ. The learner's policy is `model`."""
-    seed_all(0)
-    batch = rollout(sampler, HELD_OUT)
-    return (log_probs(model, batch) - batch["log_probs"])[batch["mask"]]
-
-
-print("message       checksums  largest |ratio - 1|")
-for name, message in messages.items():
-    sampler = sampler_with(old)
-    sampler.net.load_state_dict(message, strict=False)
-    same = checksum(sampler) == checksum(learner.model)
-    error = fresh_log_ratios(sampler, learner.model).expm1().abs().max()
-    print(f"{name:13} {'match' if same else 'differ':10} {error:.3f}")
-    assert same == (error < 1e-3) == (name == "correct")
-
-# %%
-# In the renamed case, the sampler has loaded nothing. It would sample from the initial model for
-# the whole run while it reported the newest version, so the logged lag would look healthy and the
-# reward would never rise. The other two faults are harder to notice, because much of the sampler's
-# model does improve.
-#
-# Note that the checksum covers *the sampler's model after loading*. A checksum of the message would
-# miss the renamed and the tied parameter, since those messages arrive exactly as they were sent.
-#
-# The fix changes both the learner and the sampler. The learner writes to a temporary file and then
-# renames it, which is an **atomic write**: a reader gets either the old file or the new one. The
-# learner also sends the ``state_dict()`` of its unwrapped model, which lists a tied matrix under
-# both names. The sampler loads it strictly, and refuses to continue unless the checksums match.
-
-
-def publish(path, weights, meanwhile):
-    overwrite(f"{path}.partial", weights, meanwhile)
-    os.replace(f"{path}.partial", path)
-
-
-def load_checked(model, weights, expected):
-    model.net.load_state_dict(weights)  # raises if a name is missing or unknown
-    if checksum(model) != expected:
-        raise RuntimeError("The loaded weights differ from the learner's. Send them again.")
-
-
-def accepted(message):
-    try:
-        load_checked(sampler_with(old), message, checksum(learner.model))
-    except RuntimeError:
-        return False
-    return True
-
-
-*during, afterwards = reads_during(publish, old, new)
-assert all(torch.equal(flatten(weights), flatten(old)) for weights in during)
-assert accepted(afterwards)
-assert [name for name, message in messages.items() if accepted(message)] == ["correct"]
-
-# %%
-# The ratio test is useful even if you have checksums. It works when the sampler arranges its
-# tensors differently from the learner, so that checksums cannot be compared, and it needs only
-# numbers that the learner computes anyway. Here we apply it to our nine training runs, on every
-# completion whose tokens all had a lag of 0. We skip the first batch, which was sampled before any
-# sync of new weights.
+# Checking the training runs
+# --------------------------
+# :lesson:`async_grpo` tests a sampler by checking that every ratio is 1 at a lag of 0. With a kept
+# cache, that test applies only to completions whose tokens *all* have a lag of 0. Here we apply it
+# to those completions in our nine training runs. We skip the first batch, which was sampled before
+# any sync of new weights.
 
 # fold: Check the ratios of the training runs
 for design in DESIGNS:
@@ -817,291 +650,6 @@ for design in DESIGNS:
 # test says almost nothing about them. In such a system, run it on purpose: pause the learner after
 # an update, wait until the samplers have loaded it, and test the next new completions.
 #
-# Failure 2: the sampler runs in bfloat16
-# ---------------------------------------
-# Samplers usually run in **bfloat16**, a 16-bit format that halves both their memory and the bytes
-# to send. It has the range of float32, but only 8 significant bits instead of 24. For example, 0.1
-# becomes 0.1001, and the result of every layer is rounded in the same way. If the learner computes
-# in float32, the two sides have different policies even after a perfect sync. Data that should be
-# on-policy is then slightly off-policy, which is the **training-inference mismatch** of
-# :lesson:`async_grpo`. Here we measure its size, and what it does to the gradient.
-
-rounded = copy.deepcopy(tiny)
-for parameter in rounded.net.parameters():
-    parameter.data = parameter.data.bfloat16()
-
-log_ratios = fresh_log_ratios(rounded, tiny)
-spread, largest = log_ratios.std(), log_ratios.abs().max()
-print(f"log π - log μ of a token: standard deviation {spread:.4f}, largest {largest:.4f}")
-assert fresh_log_ratios(tiny, tiny).abs().max() < 1e-3 < largest
-
-# %%
-# The ratios differ from 1 at a lag of 0, so they fail our test even though the sync has no fault.
-# The gap is small enough to hide in the noise of a sampled gradient, so we compute the *expected*
-# gradient exactly. We consider only the first digit of the answer, because that token decides which
-# number the model names, and give it a reward of 1 if it is right. The vocabulary has only 16
-# tokens, so we can sum over every token :math:`y` that the sampler could draw:
-#
-# .. math:: g = \sum_y \mu(y) \, w(y) \, A(y) \, \nabla \log \pi(y).
-#
-# Here :math:`A` is the advantage. With **truncated importance sampling** (TIS), the importance
-# weight is :math:`w = \min(C, \pi / \mu)`. Below the cap, :math:`\mu w = \pi`, so :math:`g` is the
-# true policy gradient. For example, if the sampler gives a token a probability of 0.51 and the
-# learner gives it 0.50, the token is drawn 2% too often, and :math:`w = 0.98` cancels the excess.
-
-
-def first_digit(model):
-    """[prompts, vocabulary]: the log-probabilities of the token after the leading space."""
-    ids, attention = model.encode([prompt(task) + " " for task in HELD_OUT])
-    return model.logits(ids, attention, 1)[:, 0].log_softmax(1)
-
-
-def expected_gradient(sampler, recorded_by):
-    """`sampler` draws the tokens, and `recorded_by` supplies the denominator of the ratio."""
-    log_pi, mu = first_digit(tiny), first_digit(sampler).detach().exp()
-    right, _ = tiny.encode([str(max(task))[0] for task in HELD_OUT])
-    rewards = torch.zeros_like(mu).scatter(1, right, 1.0)
-    advantages = rewards - (mu * rewards).sum(1, keepdim=True)
-    importance = (log_pi - first_digit(recorded_by)).detach().exp().clamp(max=CAP)
-    objective = (mu * importance * advantages * log_pi).sum()
-    gradients = torch.autograd.grad(objective, list(tiny.net.parameters()))
-    return torch.cat([gradient.flatten() for gradient in gradients])
-
-
-# %%
-# .. predict::
-#
-#    Many trainers do not keep the sampler's log-probabilities. They compute the "old" ones again
-#    with the learner's model, before the update. Does the importance weight then correct for the
-#    rounding?
-#
-#    .. answer::
-#
-#       No. The numerator and the denominator then come from the same model, so every importance
-#       weight is 1. The ratios look perfect, and the gradient keeps its bias.
-
-truth, errors = expected_gradient(tiny, recorded_by=tiny), {}
-for name, source in ("the learner", tiny), ("the sampler", rounded):
-    errors[name] = (expected_gradient(rounded, source) - truth).norm() / truth.norm()
-    print(f"With log μ from {name}, the gradient is off by {errors[name]:.3%}")
-assert errors["the sampler"] < errors["the learner"] / 20
-
-# %%
-# Without the correction, the error is a **bias**, so a larger batch does not reduce it. With the
-# sampler's own log-probabilities, TIS removes it. Our ``Learner`` already uses those.
-#
-# The bias is small for this model, and no ratio comes near the cap. The mismatch becomes serious
-# when completions are long. The log-ratio of a completion is the sum of its tokens' log-ratios. If
-# those are independent with a standard deviation of :math:`\sigma`, the sum over :math:`T` tokens
-# has a standard deviation of :math:`\sigma \sqrt{T}`. With :math:`\sigma = 0.005` and 10,000
-# tokens, that is 0.5, so ratios of 1.6 and 0.6 are ordinary, and some exceed 2. The cap then
-# truncates those ratios, which limits the variance but adds some bias. This is one reason why
-# libraries also offer to truncate the ratio of each token separately.
-#
-# Send only what changed
-# ----------------------
-# Rounding has a useful side too. The learner keeps its weights in float32, and an update changes
-# nearly all of them. But a change that is smaller than the spacing between bfloat16 values often
-# disappears when we round. A **delta** sends only the positions and the new values of the bfloat16
-# weights that changed.
-#
-# For example, near 0.02 the bfloat16 values are :math:`2^{-13} \approx 0.00012` apart. Adam moves a
-# weight by roughly the learning rate or less, and RL on large models uses learning rates of around
-# :math:`10^{-6}`. A weight near 0.02 therefore needs about 120 updates in the same direction to
-# move from one bfloat16 value to the next. With a 4-byte position and a 2-byte value for each
-# change, a model of :math:`N` parameters in which a fraction :math:`f` changes needs
-#
-# .. math:: B_\text{delta} = 6 f N \quad \text{bytes, instead of} \quad B_\text{full} = 2 N.
-#
-# So a delta is smaller if :math:`f < 1/3`. It sends the new values and not the differences, which
-# makes the result exact, with no rounding error to accumulate. Four bytes cannot index all the
-# parameters of a large model, so such a model needs a separate delta for each tensor.
-
-
-def make_delta(held, flat):
-    """Both are flat bfloat16 buffers. We compare their bits, so that the copy is exact."""
-    positions = (held.view(torch.int16) != flat.view(torch.int16)).nonzero()[:, 0]
-    return [positions.int(), flat[positions]]
-
-
-def apply_delta(held, delta):
-    positions, values = delta
-    held[positions] = values
-    return held
-
-
-# %%
-# .. predict::
-#
-#    Our tiny model trains with a learning rate of 0.002. Will a delta save bytes?
-#
-#    .. answer::
-#
-#       No. At that learning rate most of the bfloat16 values change, and the positions make the
-#       delta larger than the whole model.
-
-# fold: Measure the fraction that changes in the fifth update, at four learning rates
-RATES, changed, pairs = (1e-6, 1e-5, 1e-4, tiny.lr), [], {}
-for seed in SEEDS:
-    for rate in RATES:
-        seed_all(seed)
-        trial = Learner(tiny, rate)
-        for _ in range(5):
-            previous = copy.deepcopy(trial.model.net.state_dict())
-            trial.update(rollout(trial.model, draw_tasks(PROMPTS)))
-        pairs[rate] = previous, trial.model.net.state_dict()
-        held, flat = (flatten(weights).bfloat16() for weights in pairs[rate])
-        delta = make_delta(held, flat)
-        assert torch.equal(apply_delta(held, delta), flat)
-        changed.append(len(delta[0]) / len(flat))
-changed = np.reshape(changed, (len(SEEDS), len(RATES)))
-
-print("learning rate  values changed (range)  delta / full")
-for rate, f in zip(RATES, changed.T, strict=True):
-    cell = f"{f.mean():.1%} ({f.min():.1%}-{f.max():.1%})"
-    print(f"{rate:<14g} {cell:23} {3 * f.mean():.2f}")
-assert (changed[:, 0] < 0.03).all() and (changed[:, -1] > 1 / 3).all()
-
-# %%
-# The lower the learning rate is, the fewer values change. At :math:`10^{-6}`, our model's delta is
-# a small fraction of the full buffer. Reports on large models are similar: Hugging Face measured
-# about 1% of the values changing in each update, and the documentation of slime, an RL training
-# library, gives about 3%.
-#
-# Count the bytes
-# ---------------
-# We now compare five formats: a pickle of all the weights, each tensor sent separately, a flat
-# buffer in float32, a flat buffer in bfloat16, and a delta. ``pack`` turns the learner's weights
-# into a list of tensors to send, and ``unpack`` turns that list into a flat buffer on the sampler.
-# Both also get ``held``, the bfloat16 buffer that the sampler had before, which only the delta
-# needs. Pickling is what our pool did with each snapshot.
-
-FORMATS = "pickle", "each tensor", "flat float32", "flat bfloat16", "delta"
-
-
-def pack(form, weights, held):
-    if form == "pickle":
-        return [torch.frombuffer(bytearray(pickle.dumps(weights)), dtype=torch.uint8)]
-    if form == "each tensor":
-        return list(weights.values())
-    if form == "flat float32":
-        return [flatten(weights)]
-    flat = flatten(weights).bfloat16()
-    return make_delta(held, flat) if form == "delta" else [flat]
-
-
-def unpack(form, parts, held):
-    if form == "pickle":
-        return flatten(pickle.loads(parts[0].numpy()))
-    if form == "each tensor":
-        return torch.cat([part.flatten() for part in parts])
-    return apply_delta(held, parts) if form == "delta" else parts[0]
-
-
-# %%
-# To send the tensors, we use a **broadcast** from ``torch.distributed``. This is a different
-# operation from ``Pool.broadcast``. Each process has a number, which is called its *rank*. All the
-# processes make the same call, and the tensor of rank 0, our learner, is copied to all the others.
-# A receiver must allocate its tensors first, so we send their shapes and types ahead of them. We
-# use Gloo, PyTorch's communication back end for CPUs, between processes on this machine. On GPUs
-# you would use NVIDIA's NCCL, which copies from one GPU's memory to another's.
-
-
-def broadcast(parts):
-    header = [[(part.shape, part.dtype) for part in parts]]
-    dist.broadcast_object_list(header, src=0)
-    if dist.get_rank() > 0:
-        parts = [torch.empty(shape, dtype=dtype) for shape, dtype in header[0]]
-    for part in parts:
-        dist.broadcast(part, src=0)
-    return parts
-
-
-# %%
-# The tiny model is too small to time, so we repeat its tensors to make about three million
-# parameters. The old and new values are those of one real update at a learning rate of
-# :math:`10^{-6}`. Each measured time includes packing the weights, sending them to two samplers and
-# unpacking them, and each sampler checks that it ends up with the learner's weights.
-
-# fold: Send the weights in each format, with rlfleet.launch
-
-
-def compare_formats(rank, world_size, pair):
-    dist.init_process_group("gloo")
-    old, new = (
-        {f"{i}.{name}": w.flatten().repeat(16) for i in range(16) for name, w in weights.items()}
-        for weights in pair
-    )
-    results = {}
-    for name in FORMATS:
-        seconds = []
-        for _ in range(3):
-            held = flatten(old).bfloat16()
-            dist.barrier()
-            began = time.perf_counter()
-            parts = broadcast(pack(name, new, held) if rank == 0 else [])
-            received = unpack(name, parts, held) if rank > 0 else None
-            dist.barrier()
-            seconds.append(time.perf_counter() - began)
-        exact = rank == 0 or torch.equal(received, flatten(new).to(received.dtype))
-        results[name] = len(parts), sum(part.nbytes for part in parts), sorted(seconds)[1], exact
-    dist.destroy_process_group()
-    return results
-
-
-ranks = rlfleet.launch(functools.partial(compare_formats, pair=pairs[1e-6]), 1 + SAMPLERS)
-print("format         tensors  megabytes     ms")
-for name, (count, size, seconds, _) in ranks[0].items():
-    print(f"{name:14} {count:7} {size / 1e6:10.2f} {1000 * seconds:6.0f}")
-assert all(exact for results in ranks for *_, exact in results.values())
-sizes = {name: size for name, (_, size, _, _) in ranks[0].items()}
-assert sizes["pickle"] > sizes["each tensor"] == sizes["flat float32"] == 2 * sizes["flat bfloat16"]
-assert sizes["delta"] < sizes["flat bfloat16"] / 10
-
-# %%
-# The first three formats send almost the same number of bytes, so they differ only in overhead.
-# Pickling makes extra copies of the data on both sides. Every broadcast has a fixed latency, which
-# we pay many times if we send each tensor separately, but only once for a flat buffer. A flat copy
-# of a large model may not fit in GPU memory, so libraries pack the tensors into several flat
-# **buckets**.
-#
-# Only the last two formats reduce the bytes. The delta's time does not fall as far as its size,
-# because the learner must still round and compare every weight. Between processes on one machine,
-# it can even be slower than the full buffer, so a delta pays off only when the network is the
-# bottleneck. The times are medians of three, and vary with the machine.
-#
-# Seven and seventy billion parameters
-# ------------------------------------
-# Sending :math:`B` bytes over a link with a bandwidth of :math:`W` bytes per second takes at least
-# :math:`B / W` seconds. For example, 7 billion parameters in bfloat16 are 14 GB. A link of 10
-# Gbit/s carries 1.25 GB per second, so one copy takes 11.2 seconds.
-#
-# The number of samplers matters too. If the learner sends a separate pickle to each of :math:`n`
-# samplers, as our pool does, its link carries :math:`n \times B` bytes. In a well-implemented
-# broadcast, the receivers pass each piece on to one another, so the time stays near :math:`B / W`.
-# The table assumes eight samplers, and a delta in which 2% of the values change.
-
-# fold: Work out the cost of one sync
-COSTS = {  # the bytes that leave the learner for each parameter
-    "8 pickles, float32": 8 * 4,
-    "broadcast, float32": 4,
-    "broadcast, bfloat16": 2,
-    "broadcast, delta": 6 * 0.02,
-}
-for billions in 7, 70:
-    print(f"{billions} billion".ljust(21), "     GB  10 Gbit/s  400 Gbit/s")
-    for name, cost in COSTS.items():
-        size = billions * cost
-        print(f"{name:21} {size:7.1f} {size / 1.25:8.1f} s {size / 50:9.2f} s")
-    print()
-
-# %%
-# These are lower bounds for one link. They leave out packing and loading the weights, and a large
-# model that is split across machines can use several links at once. Compare them with the time
-# between your updates. On the fast network of a GPU cluster, a full bfloat16 broadcast takes
-# seconds at most, even for the larger model. At 10 Gbit/s, the same broadcast takes almost two
-# minutes, and a delta brings that back to seconds.
-#
 # What the libraries do
 # ---------------------
 # We read the source or documentation of vLLM and slime, and the source of verl 0.9.1 and TRL 1.20.
@@ -1115,41 +663,32 @@ for billions in 7, 70:
 #    * - Library
 #      - Design
 #      - KV cache
-#      - How the weights travel
 #    * - `vLLM <https://docs.vllm.ai/en/latest/training/async_rl/>`_
 #      - The trainer chooses the mode of ``pause_generation``. ``"wait"`` drains, ``"keep"`` updates
 #        in flight, and ``"abort"``, the default, ends the unfinished completions.
 #      - ``clear_cache`` chooses whether it is recomputed or kept.
-#      - An NCCL broadcast, or shared GPU memory when colocated. There is also a sparse format.
 #    * - `slime <https://github.com/THUDM/slime>`_
 #      - ``train.py`` is synchronous. ``train_async.py`` generates the next batch during the update,
 #        and lets that batch finish before it syncs, which is a form of draining.
 #      - It is cleared at each sync.
-#      - NCCL broadcasts in buckets, or shared GPU memory when colocated. Deltas are optional.
 #    * - `verl <https://github.com/volcengine/verl>`_
 #      - It is synchronous by default. Its fully asynchronous trainer interrupts completions, and
 #        resumes them on the new weights, which it calls **partial rollout**.
 #      - It is recomputed.
-#      - A choice of transfer back ends, called *checkpoint engines*, which include an NCCL
-#        broadcast and deltas.
 #    * - `TRL <https://github.com/huggingface/trl>`_
 #      - ``GRPOTrainer`` is synchronous. ``AsyncGRPOTrainer`` updates in flight, with vLLM's
 #        ``"keep"`` mode.
 #      - ``AsyncGRPOTrainer`` keeps it.
-#      - A packed NCCL broadcast to a vLLM server, or a direct copy when colocated.
 #
 # Recap
 # -----
 # - **Stopping** has no lag, but waits for the longest completion and for the learner. **Draining**
 #   removes the second wait, and **in-flight updates** remove both.
-# - With in-flight updates, record the version and the log-probability of each token. Keeping the
-#   **KV cache** saves time, but leaves part of the gap between the sampler and the learner.
-# - A sync can fail without an error. Write snapshots atomically, load them strictly, compare
-#   **checksums** of the loaded models, and check the ratios at a lag of 0.
-# - A bfloat16 sampler is off-policy even at a lag of 0. **Truncated importance sampling** corrects
-#   for that, if it uses the sampler's own log-probabilities.
-# - A full sync in bfloat16 costs two bytes for each parameter. At small learning rates, a **delta**
-#   costs a few percent of that.
+# - The price is **policy lag**, even if a sampler loads each snapshot at once. With in-flight
+#   updates, record the version and the log-probability of each token.
+# - Keeping the **KV cache** saves time, but leaves part of the gap between the sampler and the
+#   learner. Recomputing it removes the rest.
+# - An asynchronous run has few completions at a lag of 0, so test its sync on purpose.
 #
 # Questions
 # ---------
@@ -1168,26 +707,26 @@ for billions in 7, 70:
 #
 # .. question::
 #
-#    In the first batch of a run, every ratio is 1. Does that show that weight sync works?
-#
-#    .. hint:: Where did the sampler's first weights come from?
+#    In the same system, you switch from stopping to in-flight updates, and then buy enough samplers
+#    to generate each batch twice as fast. What happens to the time per update, and to the lag?
 #
 #    .. answer::
 #
-#       No. Both sides loaded the same checkpoint, so they agree even if no sync ever changes
-#       anything. Run the test after at least one update, or fill the sampler with random weights
-#       before the first sync.
+#       The time falls from 40 seconds to 30, and not to 20, because the learner is now the
+#       bottleneck. The samplers produce more than it can use. Without back-pressure, finished
+#       groups would pile up and their lag would grow without limit.
 #
 # .. question::
 #
-#    The learner's weights are in float32, and the sampler's are in bfloat16. How can you compare
-#    their checksums?
+#    A sampler updates in flight, and labels each completion with the version that it holds when the
+#    completion ends. What goes wrong?
 #
 #    .. answer::
 #
-#       Round a copy of the learner's weights to bfloat16, and take the checksum of that. The ratios
-#       at a lag of 0 will still differ a little from 1, so measure their spread on a sync that you
-#       trust, and raise an alarm when it grows.
+#       The logged lag is too low, because the earlier tokens may come from older versions. Such a
+#       completion can also be labelled with a lag of 0 and fail the test of its ratios, although
+#       the sync has no fault. The importance weights are still right, since they use the recorded
+#       log-probabilities and not the versions.
 #
 # Exercises
 # ---------
@@ -1300,57 +839,6 @@ check_steps.assert_rejects(lambda lengths, slots: -(-sum(lengths) // slots))
 check_steps.assert_rejects(lambda lengths, n: max(sum(lengths[i::n]) for i in range(n)))
 
 # %%
-# .. exercise:: Catch up after a missed delta
-#    :difficulty: medium
-#    :minutes: 10
-#
-#    Our pool keeps only its latest broadcast, so a slow sampler can skip a version. That is
-#    harmless with full snapshots, but a delta is only valid for the version just before it. Write
-#    ``merge(first, second)``, which combines two consecutive deltas into one. A delta is a list of
-#    two tensors, the positions and the values, and no position may appear twice in the result.
-
-
-@exercise
-def check_merge(merge):
-    versions = torch.tensor([[1, 2, 3, 4], [5, 2, 6, 4], [5, 2, 7, 8]], dtype=torch.bfloat16)
-    first, second = make_delta(*versions[:2]), make_delta(*versions[1:])
-    merged, given = merge(first, second), {"first": str(first), "second": str(second)}
-    hint = "Include each position that changed in either delta, once."
-    expect(sorted(merged[0].tolist()), [0, 2, 3], given=given, hint=hint)
-    found = apply_delta(versions[0].clone(), merged).tolist()
-    hint = "Where both deltas change a position, the later value must win."
-    expect(found, versions[2].tolist(), given=given, hint=hint)
-
-
-# %%
-
-
-def merge(first, second):
-    raise NotImplementedError
-
-
-check_merge(merge)
-
-# %%
-# .. solution::
-#
-#    We keep all of the second delta, and the entries of the first whose positions the second does
-#    not overwrite. Merging helps only a sampler that has an earlier version. A new sampler, such as
-#    the replacement for one that crashed, needs a full snapshot.
-
-
-def merge(first, second):
-    kept = ~torch.isin(first[0], second[0])
-    return [torch.cat([early[kept], late]) for early, late in zip(first, second, strict=True)]
-
-
-check_merge(merge)
-
-# wrong: sends only the latest delta, or lets the earlier value win
-check_merge.assert_rejects(lambda first, second: second)
-check_merge.assert_rejects(lambda first, second: merge(second, first))
-
-# %%
 # Further reading
 # ---------------
 # - Piché and others, `PipelineRL: Faster On-policy Reinforcement Learning for Long Sequence
@@ -1359,7 +847,5 @@ check_merge.assert_rejects(lambda first, second: merge(second, first))
 # - verl's page on its `fully asynchronous trainer
 #   <https://github.com/volcengine/verl/blob/main/docs/advance/fully_async.md>`_ describes a system
 #   that can stop, drain or use partial rollout, and reports its speed on real models.
-# - Hugging Face's article on `delta weight sync <https://huggingface.co/blog/delta-weight-sync>`_
-#   explains why so few bfloat16 values change, and slime's `page on the same subject
-#   <https://github.com/THUDM/slime/blob/main/docs/en/advanced/delta-weight-sync.md>`_ shows how to
-#   encode the positions in fewer bytes.
+# - The lesson :lesson:`weight_transfer` shows how to send a snapshot in fewer bytes, and how to
+#   check that it arrived intact.
