@@ -45,8 +45,8 @@ costs.
 # broadcasts the new parameters, and reports. We will write all five, and take the supporting code,
 # such as the workers, the network and V-trace, from the ``rlfleet`` package.
 #
-# A **worker**, which the paper calls an *actor*, holds several environments and a copy of the
-# policy. We use two of its methods:
+# A **worker**, which the IMPALA paper calls an *actor*, holds several environments and a copy of
+# the policy. We use two of its methods:
 #
 # - ``sample(length)`` steps each environment ``length`` times, and returns the steps as a
 #   **fragment**.
@@ -214,13 +214,14 @@ def make_batch(fragments):
 # policy exploring. We use the coefficients :math:`c_V = 0.5` and :math:`c_H = 0.01`.
 #
 # We also normalise the advantages, so that the policy gradient does not depend on the scale of the
-# rewards. The paper does not do this, and the way that we subtract the mean is **our own
-# addition**. Each V-trace advantage has already been multiplied by its clipped importance ratio
-# :math:`\rho_t = \min(1, \pi / \mu)`, where :math:`\pi` and :math:`\mu` are the probabilities of
-# the action under the learner's and the worker's policy. This ratio is near 0 for an action that
-# the current policy would no longer take. Subtracting the same mean from every step would give such
-# an action a large advantage again. So we subtract the mean in proportion to :math:`\rho_t`, with
-# both sums taken over the valid steps of the batch:
+# rewards. That means subtracting their mean, and dividing by their standard deviation. The paper
+# does not do this, and the following way to subtract the mean is **our own addition**. Each V-trace
+# advantage has already been multiplied by its clipped importance ratio :math:`\rho_t = \min(1, \pi
+# / \mu)`, where :math:`\pi` and :math:`\mu` are the probabilities of the action under the learner's
+# and the worker's policy. This ratio is near 0 for an action that the current policy would no
+# longer take. Subtracting the same mean from every step would move such an action's advantage away
+# from 0 again. So we subtract the mean in proportion to :math:`\rho_t`, with both sums taken over
+# the valid steps of the batch:
 #
 # .. math:: A_t \leftarrow A_t - \rho_t\, \frac{\sum_s A_s}{\sum_s \rho_s}
 #
@@ -634,30 +635,30 @@ assert last["env_steps"] > 1.9 * last["trained_steps"]
 
 # %%
 # Fragments arrive faster than the learner uses them, so the backlog grows without limit, and the
-# learner always trains on its oldest part. V-trace corrects for the difference between two
-# policies, but not for late feedback. With a lag of dozens of updates, the learner keeps pushing
-# the policy in the same direction for dozens of updates before it sees any data that shows the
-# effect of those changes. If the run continued, the backlog would also exhaust the memory.
+# learner always trains on its oldest part. V-trace reweights stale data, but it cannot supply data
+# about the newest policy. With a lag of dozens of updates, the learner keeps pushing the policy in
+# the same direction for dozens of updates before it sees any data that shows the effect of those
+# changes. If the run continued, the backlog would also exhaust the memory.
 #
-# The fix is our original rule: **request a new fragment only when the learner takes one**. A slow
-# learner then makes the workers wait, instead of building up a backlog. In distributed systems this
-# is called **back-pressure**. If your workers are often idle, use fewer of them or make the learner
-# faster, and do not lengthen the queue.
+# The fix is our original rule: **request a new fragment only when the learner trains on one**. A
+# slow learner then makes the workers wait, instead of building up a backlog. In distributed systems
+# this is called **back-pressure**. If your workers are often idle, use fewer of them or make the
+# learner faster, and do not lengthen the queue.
 #
 # The test that keeps it fixed
 # ----------------------------
 # Back-pressure gives a guarantee that does not depend on timing. Each update adds 1 to the lag of
-# every fragment in flight, and there are ``WORKERS`` of those. After :math:`N` updates, the lags of
-# all the fragments therefore add up to at most :math:`N` times ``WORKERS``. Each update consumes
-# ``count`` fragments, so the learner has used :math:`N` times ``count`` of them. When we divide the
-# total lag by this number, :math:`N` cancels:
+# every fragment in flight, and there are ``WORKERS`` of those. After :math:`N` updates, a total lag
+# of :math:`N` times ``WORKERS`` has been added, and the fragments that the learner has used share
+# at most that total. Each update consumes ``count`` fragments, so the learner has used :math:`N`
+# times ``count`` of them. When we divide the total lag by this number, :math:`N` cancels:
 #
 # .. math:: \text{mean lag} \le \frac{\text{fragments in flight}}{\text{fragments in a batch}}
 #
 # With four workers and two fragments in a batch, the mean lag is at most 2. This is a form of
 # **Little's law** from queueing theory. It bounds only the mean: a straggler's fragments can be
-# much older, but there are few of them. The test below detects the bug within 20 updates, and it
-# holds for our runs with real processes, however busy the machine was.
+# much older, but there are few of them. The test below detects the bug within 20 updates. The bound
+# also holds for our runs with real processes, however busy the machine was.
 
 
 def lag_is_bounded(history, count=2):
@@ -675,10 +676,10 @@ assert fmean(lag for lags in [*fast, slow] for lag in lags) <= 1  # the run with
 # -----------------------------
 # :class:`rlfleet.IMPALA` has the same five stages, with a few additions. It makes several updates
 # in each iteration, normalises the observations, and estimates the scale of the rewards. It lets
-# the workers run ahead of the learner by at most :setting:`queued_batches` batches, which reduces
-# their idle time at the cost of a little more lag. It also lowers the learning rate once a task is
-# solved, as :lesson:`tuning` explains. The folded cell checks that its loss equals ours on an
-# off-policy batch.
+# the workers run ahead of the learner by at most :setting:`queued_batches` batches. That queue is
+# short and bounded, and it reduces their idle time at the cost of a little more lag. It also lowers
+# the learning rate once a task is solved, as :lesson:`tuning` explains. The folded cell checks that
+# its loss equals ours on an off-policy batch.
 
 # fold: Compare our loss with the package's
 settings = {"gamma": GAMMA, "value_coef": VALUE_COEF, "entropy_coef": ENTROPY_COEF}

@@ -421,10 +421,10 @@ assert settled(clipped).std(1).max() < settled(weighted).std(1).min()
 # Learning stops changing the table, on average, when the expected value of :math:`\rho_t \delta_t`
 # is zero in every cell. Such a table is called a **fixed point**. Action :math:`a` appears in the
 # data with probability :math:`\mu(a)`, and its TD error is multiplied by
-# :math:`\min(\bar\rho, \pi(a) / \mu(a))`. The action's contribution to the expected value is
-# therefore its TD error weighted by the product of those two numbers,
-# :math:`\min(\bar\rho\,\mu(a), \pi(a))`. Dividing both actions' weights by their sum does not
-# change where the expected value is zero, and turns the weights into the probabilities of a policy,
+# :math:`\min(\bar\rho, \pi(a) / \mu(a))`. So in the expected value, its TD error has the weight
+# :math:`\mu(a) \min(\bar\rho, \pi(a) / \mu(a)) = \min(\bar\rho\,\mu(a), \pi(a))`. Now divide both
+# actions' weights by their sum. A weighted sum that was zero is still zero, so the fixed point is
+# the same. The weights now add up to 1, so they are the probabilities of a policy,
 # :math:`\pi_{\bar\rho}`:
 #
 # .. math::
@@ -455,7 +455,8 @@ assert (true_values(PI) - predicted).min() > 1
 # %%
 # The learned values match the prediction, apart from sampling noise. The formula shows that the
 # first clip sets the bias. With :math:`\bar\rho = 3`, no ratio is clipped, and V-trace learns the
-# values of :math:`\pi`. With :math:`\bar\rho` below both ratios, it learns those of :math:`\mu`.
+# values of :math:`\pi`. With :math:`\bar\rho` at 1/7 or less, both ratios are clipped to the same
+# number, and it learns the values of :math:`\mu`.
 #
 # For the remaining experiments we remove the sampling noise. A *sweep* replaces every entry of the
 # table by its exact expected target, computed over all possible fragments. The folded function
@@ -557,17 +558,18 @@ plt.show()
 #    In the interactive figure, the dots are the values that V-trace learns. Move the slider of the
 #    first clip, and the dots move between the values of the two policies. Move the trace clip, and
 #    only the noise bars and the number of sweeps change. The theorem requires
-#    :math:`\bar c \le \bar\rho`, so each of these two sliders pushes the other along.
+#    :math:`\bar c \le \bar\rho`, so if you move one of these sliders past the other, the other
+#    moves too.
 #
 # With no gap, clips of 1 or more make no difference. As the gap widens, low clips give more bias,
-# and high clips give more noise. With clips of 1, the noise even falls. That is no gain: most
-# sampled actions then have ratios far below 1, which shrink their TD errors, so a target stays
-# close to the current value. It varies less because it corrects less, and convergence takes more
-# sweeps.
+# and high clips give more noise. With clips of 1, the noise even falls as the gap widens. That is
+# no gain: most sampled actions then have ratios far below 1, which shrink their TD errors, so a
+# target stays close to the current value. It varies less because it corrects less, and convergence
+# takes more sweeps.
 #
-# At a gap of 0.6 or more, none of the combinations that we computed is as good as on-policy data in
-# bias, noise and number of sweeps at once. V-trace makes stale data usable, but it is still worth
-# keeping the policy lag small.
+# At a gap of 0.6 or more, every combination that we computed is worse than on-policy data in at
+# least one of bias, noise and number of sweeps. V-trace makes stale data usable, but it is still
+# worth keeping the policy lag small.
 
 # fold: Check these claims against every combination
 best = grid[0, 1, 1]
@@ -635,8 +637,8 @@ assert curves[50].mean() < curves[0].mean()
 # still favour going right, so the policy gets there in the end. Do not expect a lag of 50 to be so
 # harmless elsewhere. What V-trace has to correct is the gap between the two policies, and not the
 # number of updates. Here the policy has one probability to learn, and going right stays the better
-# action however far it moves. With a neural network, a long lag can carry the policy well past the
-# point at which it should have stopped.
+# action however far it moves. In harder tasks, the best direction changes as the policy learns, and
+# stale data keeps pushing it in the old direction.
 #
 # The bug: V-trace that does nothing
 # ----------------------------------

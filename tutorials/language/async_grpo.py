@@ -141,10 +141,10 @@ def start_samplers(model, seed):
 # %%
 # With a lag, the data is **off-policy**: it was sampled from an old policy :math:`\mu`, and we want
 # the gradient for the learner's current policy :math:`\pi`. **Importance sampling** corrects for
-# this. For token :math:`y_t` in state :math:`s_t`, which is all the text before it, the
+# this. For token :math:`y_t` in state :math:`x_t`, which is all the text before it, the
 # **importance ratio** is
 #
-# .. math:: \rho_t = \frac{\pi(y_t \mid s_t)}{\mu(y_t \mid s_t)}.
+# .. math:: \rho_t = \frac{\pi(y_t \mid x_t)}{\mu(y_t \mid x_t)}.
 #
 # The probability of a completion is the product of its tokens' probabilities, so its ratio is the
 # product of their ratios. That product can be very large, so we cap it at :math:`C = 2`. The result
@@ -155,7 +155,7 @@ def start_samplers(model, seed):
 # .. math::
 #
 #    w &= \min\Big(C,\; \prod_t \rho_t\Big), \\
-#    J_t &= w \, A \, \log \pi(y_t \mid s_t).
+#    J_t &= w \, A \, \log \pi(y_t \mid x_t).
 #
 # We treat :math:`w` as a constant, so no gradient flows through it. For example, token ratios of
 # [1.2, 0.5, 1.0] give :math:`w = 0.6`. Ratios of [2.0, 1.5, 1.0] have a product of 3, so
@@ -342,7 +342,7 @@ def delayed(seed, delay, objective=per_completion, max_lag=np.inf):
 
 # %%
 # We compare the weight per completion with three other objectives. Below, :math:`\pi_t` is short
-# for :math:`\pi(y_t \mid s_t)`. With **no correction**, we ignore the lag and use REINFORCE's
+# for :math:`\pi(y_t \mid x_t)`. With **no correction**, we ignore the lag and use REINFORCE's
 # objective:
 #
 # .. math:: J_t = A \log \pi_t.

@@ -246,9 +246,9 @@ class Sampler:
 # The learner is that of :lesson:`async_grpo`. It multiplies the policy gradient of each completion
 # by a truncated importance weight,
 #
-# .. math:: w = \min\Big(C,\; \prod_t \frac{\pi(y_t \mid s_t)}{\mu_t(y_t \mid s_t)}\Big).
+# .. math:: w = \min\Big(C,\; \prod_t \frac{\pi(y_t \mid x_t)}{\mu_t(y_t \mid x_t)}\Big).
 #
-# Here :math:`y_t` is a token, :math:`s_t` is the text before it, :math:`\pi` is the learner's
+# Here :math:`y_t` is a token, :math:`x_t` is the text before it, :math:`\pi` is the learner's
 # policy, and the cap :math:`C` is 2. The sampler's policy :math:`\mu_t` has the index :math:`t`
 # because it can now change from one token to the next. This needs no new code, because the
 # probability of a completion is still the product of the probabilities that the sampler recorded.
