@@ -116,9 +116,9 @@ assert abs(counting - BEST.mean()) < 0.02
 # previous hidden state with the new observation :math:`x_t`. The policy and the value are then
 # computed from :math:`h_t`, and not from :math:`x_t` alone:
 #
-# .. math:: h_t = g\big(x_t,\; (1 - s_t)\, h_{t-1}\big)
+# .. math:: h_t = g\big(x_t,\; (1 - b_t)\, h_{t-1}\big)
 #
-# Here :math:`s_t` is 1 on the first step of an episode, and 0 otherwise, so every episode starts
+# Here :math:`b_t` is 1 on the first step of an episode, and 0 otherwise, so every episode starts
 # from a hidden state of zeros. For example, the cell :math:`g(x, h) = h + x` counts hints. The
 # hints +1, +1, −1 give it the hidden states 1, 2, 1, whose sign is the majority. Our network must
 # learn something similar. Its cell is a **gated recurrent unit** (GRU), which uses learned gates to

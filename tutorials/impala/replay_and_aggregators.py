@@ -187,7 +187,7 @@ for proportion in 0, 0.5, 1, 2.5:
 # %%
 # Notice that the buffer never modifies a stored fragment. In particular, the fragment keeps the
 # log-probabilities of the **behaviour policy** :math:`\mu`, which chose its actions. V-trace needs
-# them for the importance ratio :math:`\pi(a \mid s) / \mu(a \mid s)`, where :math:`\pi` is the
+# them for the importance ratio :math:`\pi(a \mid x) / \mu(a \mid x)`, where :math:`\pi` is the
 # learner's current policy. Suppose that an action had probability 0.8 when it was sampled, and has
 # probability 0.2 now. Its ratio is 0.25, so it has much less influence on the update. If we
 # "refreshed" the stored probability to 0.2, the ratio would be 1, and the correction would be lost.

@@ -633,9 +633,9 @@ print("samplers that had to be replaced:", len(pool.faults))
 assert endings.total() == 2 * PROMPTS * GROUP and not pool.faults
 
 # %%
-# Every episode ended, and no sampler had to be replaced. The pool has a timeout of its own, but it
-# replaces the sampler and plays its episodes again, so a tool that always hangs on one input would
-# hang the replacements too.
+# Every episode ended, and no sampler had to be replaced. Without this limit, the pool's own timeout
+# would replace the sampler and play its episodes again, and a tool that always hangs on one input
+# would hang the replacements too.
 
 # fold: Test each way for a call to go wrong
 for action, ending in [
@@ -901,9 +901,9 @@ assert final_reward.mean() > 0.7 and (true_accuracy < 0.55).all()
 # more for the shortcut than for solving the task. The fix is an **outcome reward**, which depends
 # on whether the task was solved, as ``correct`` does. It needs the correct answers, or another way
 # to check a solution, such as unit tests. If you cannot check any task, you also cannot tell
-# whether a substitute is being exploited. The last column of the table below adds a charge of 0.1
-# for each call to the outcome reward. That is safe only once the model often succeeds, as the
-# second question at the end of this lesson shows.
+# whether a substitute is being exploited. You can also subtract 0.1 from the outcome reward for
+# each call, as the column "with cost" below does. That is safe only once the model often succeeds,
+# as the second question at the end of this lesson shows.
 #
 # To test a reward before you spend any time on training, script the laziest policies that you can
 # think of, and check that the expert earns more than each of them.
@@ -959,7 +959,8 @@ assert (scores[0] > scores[1:].max(0)).tolist() == [False, True, True]
 #
 # The counts under the table show that the second failure is not peculiar to our tiny model. The
 # real model also samples token sequences that retokenisation would change, although we never taught
-# it to. Those counts include turns that were cut off at the length limit.
+# it to. Those counts may overstate how often it happens, because they include turns that were cut
+# off at the length limit.
 #
 # Recap
 # -----

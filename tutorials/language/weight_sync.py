@@ -286,10 +286,11 @@ class Learner:
 # sampler's next call, which here means before its next decoding step. With *stop*, the learner asks
 # for decoding steps only while it waits for a batch. In the other two designs, a
 # :class:`~rlfleet.workers.pool.Stream` requests steps in advance, so that the samplers have work
-# during an update. It allows five outstanding steps for each sampler: one, plus the four that
-# ``ahead`` adds. It requests another step only when the learner takes a result, so the samplers
-# wait if the learner falls behind. This is called **back-pressure**, and it limits the lag. The
-# learning rate falls during the second half of a run, which makes the final accuracy less noisy.
+# during an update. It keeps one request outstanding for each sampler, and its argument ``ahead``
+# adds more, here four for each sampler. It requests another step only when the learner takes a
+# result, so the samplers wait if the learner falls behind. This is called **back-pressure**, and it
+# limits the lag. The learning rate falls during the second half of a run, which makes the final
+# accuracy less noisy.
 
 
 def train(pool, design, seed):
@@ -414,10 +415,10 @@ assert (stop > 0).all() and (drain > 0).all() and (in_flight == 0).all()
 # take more than its 15 ms, and the designs move closer together.
 #
 # Draining can leave as many slots empty as stopping does, but it usually saves time, because the
-# samplers work during updates. The empty slots cost little here, because our longest completions
-# are not much longer than the mean. Real lengths have a **long tail**: most answers are short, and
-# a few are many times longer. The longer that tail is, the more time a sampler spends draining. The
-# second exercise measures this.
+# samplers work during updates. The empty slots cost less here than they would in practice, because
+# our longest completions are not much longer than the mean. Real lengths have a **long tail**: most
+# answers are short, and a few are many times longer. The longer that tail is, the more time a
+# sampler spends draining. The second exercise measures this.
 #
 # The lag of each token
 # ---------------------
@@ -480,9 +481,9 @@ plt.show()
 # lag of around one update, or more on a busy machine. With draining, the last token of a completion
 # is as stale as the first. With in-flight updates, the last token has a lower mean lag than the
 # first, because the sampler often loads newer weights in between. The mean lag over all tokens is
-# therefore usually lower than with draining, even if the first token's lag is not. That mean counts
-# a long completion more than a short one, whereas the other two count each completion once, so it
-# need not lie between them.
+# therefore usually lower than with draining, even if the first token's lag is not. The row for all
+# tokens gives long completions more weight than short ones, and the other two rows count each
+# completion once. That is why the three rows can differ even with draining.
 #
 # What asynchrony gains
 # ---------------------
@@ -603,16 +604,16 @@ ax.set_ylabel("mean |log π − log μ|")
 ax.legend()
 plt.show()
 
-print(f"The old cache leaves {old_cache.sum() / old_weights.sum():.0%} of the gap.")
+print(f"Overall, the old cache leaves {old_cache.sum() / old_weights.sum():.0%} of the gap.")
 assert recomputed.max() < 1e-4 < old_cache.min()
 assert (old_cache.mean(1) < old_weights.mean(1)).all()
 assert old_cache.sum() > old_weights.sum() / 5
 
 # %%
-# The small dots are the seeds, and the printed percentage combines all three points of each line.
-# As an example of the scale, a gap of 0.1 means that the two probabilities of a token differ by
-# about 10%. Loading the new weights removes only part of the gap, so a token can have a lag of 0
-# and an importance ratio that is not 1.
+# The small dots are the seeds, and the printed percentage combines all three numbers of updates in
+# the figure. As an example of the scale, a gap of 0.1 means that the two probabilities of a token
+# differ by about 10%. Loading the new weights removes only part of the gap, so a token can have a
+# lag of 0 and an importance ratio that is not 1.
 #
 # The cause is that the keys and values in the cache were computed by the *old* weights. The next
 # token comes from a mixture of the two versions, in which new weights attend to old keys and
@@ -620,10 +621,11 @@ assert old_cache.sum() > old_weights.sum() / 5
 # that. You will add it to our sampler in the first exercise.
 #
 # Keeping the cache does not invalidate the importance weights. The sampler recorded the
-# probabilities that it really sampled from, whatever mixture of versions produced them. The data is
-# only more off-policy than its lag suggests. PipelineRL accepts that, and keeps the cache. Our
-# learning rate is over a thousand times what large models use, and our answers depend entirely on
-# the cached prompt, so the gap may be smaller for your own model. Measure it before you decide.
+# probabilities that it really sampled from, whatever mixture of versions produced them. The one
+# effect is that the data is more off-policy than its lag suggests. PipelineRL accepts that, and
+# keeps the cache. Our learning rate is over a thousand times what large models use, and our answers
+# depend entirely on the cached prompt, so the gap may be smaller for your own model. Measure it
+# before you decide.
 #
 # Checking the training runs
 # --------------------------

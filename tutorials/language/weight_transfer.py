@@ -8,7 +8,7 @@ the copy is right, and how few bytes can we send?
 :lesson:`weight_sync` asked *when* a sampler should load new weights, and took the copy for granted.
 This lesson is about the copy, which is called **weight transfer**. We first break it in ways that
 raise no error, and build two tests that notice. We then halve the bytes by rounding the weights,
-which defeats one of those tests, and finally send only the values that changed.
+which forces us to change both tests, and finally send only the values that changed.
 
 .. objectives::
 
@@ -311,8 +311,9 @@ assert checksum(in_bfloat16(tiny)) != checksum(tiny)
 # Failure 2: rounding hides a missed update
 # -----------------------------------------
 # A correct bfloat16 copy fails both of our tests, so we must change them. The obvious change to the
-# ratio test is to allow a tolerance. We call the mean of :math:`|\log \pi - \log \mu|` the *gap*,
-# measure it after a transfer that we trust, and raise an alarm if it doubles.
+# ratio test is to allow a tolerance. We call the mean of :math:`|\log \pi - \log \mu|` the *gap*.
+# As a baseline, we measure the gap after a transfer that we trust. The alarm goes off if a later
+# gap is twice the baseline.
 #
 # To try that alarm, we make five updates at each of four learning rates, on three seeds. One
 # bfloat16 sampler loads the fifth update, and another misses it. The highest rate, 0.002, is the
@@ -359,14 +360,15 @@ assert not alarms[:2].any() and alarms[-1] == len(SEEDS)
 
 # %%
 # The lines are means, and the small dots are the seeds. The alarm goes off on every seed at our own
-# learning rate, and on none at the two lowest. Rounding puts a floor under the gap, and a small
-# update disappears beneath it. Near that floor, the sampler that missed the update can even have
-# the smaller gap, by chance. A sampler that keeps missing updates falls further behind, so it may
-# set off the alarm eventually, but a pass says little about the latest transfer.
+# learning rate, and on none at the rates that large models use. Rounding puts a floor under the
+# gap, and a small update disappears beneath it. Near that floor, the sampler that missed the update
+# can even have the smaller gap, by chance. A sampler that keeps missing updates falls further
+# behind, so it may set off the alarm eventually, but a pass says little about the latest transfer.
 #
-# The fix is to keep the checksum, which needs no tolerance. Rounding is deterministic, so the
-# learner can round a copy of its own weights, and send the checksum of that. This tells the two
-# samplers apart at every learning rate.
+# The fix is to adapt the checksum instead, which needs no tolerance. Rounding is deterministic, so
+# the learner can round a copy of its own weights, and send the checksum of that. This tells the two
+# samplers apart at every learning rate. If your sampler rearranges its tensors, compute its
+# checksum on tensors that it leaves as they are.
 
 for before, after in pairs.values():
     expected = checksum(in_bfloat16(after))
@@ -392,8 +394,8 @@ print(f"The checksum caught all {len(pairs)} missed updates, and accepted every 
 # .. math:: B_\text{delta} = 6 f N \quad \text{bytes, instead of} \quad B_\text{full} = 2 N.
 #
 # So a delta is smaller if :math:`f < 1/3`. It sends the new values and not the differences, which
-# makes the result exact, with no rounding error to accumulate. Four bytes cannot index all the
-# parameters of a large model, so such a model needs a separate delta for each tensor.
+# makes the result exact, with no rounding error to accumulate. An int32 can index only about two
+# billion parameters, so a larger model needs a separate delta for each tensor.
 
 
 def make_delta(held, flat):
@@ -446,7 +448,8 @@ assert (changed[:, 0] < 0.03).all() and (changed[:, -1] > 1 / 3).all()
 # buffer in float32, a flat buffer in bfloat16, and a delta. ``pack`` turns the learner's weights
 # into a list of tensors to send, and ``unpack`` turns that list into a flat buffer on the sampler.
 # Both also get ``held``, the bfloat16 buffer that the sampler had before, which only the delta
-# needs. Pickling is what the ``Pool`` of the earlier lessons does with each snapshot.
+# needs. The learner keeps its own copy of that buffer. Pickling is what the ``Pool`` of the earlier
+# lessons does with each snapshot.
 
 FORMATS = "pickle", "each tensor", "flat float32", "flat bfloat16", "delta"
 
@@ -490,8 +493,8 @@ def broadcast(parts):
 
 
 # %%
-# The tiny model is too small to time, so we repeat its tensors to make about three million
-# parameters. The old and new values are those of one real update at a learning rate of
+# The tiny model is too small to time, so we enlarge and repeat its tensors to make about three
+# million parameters. The old and new values are those of one real update at a learning rate of
 # :math:`10^{-6}`. Each measured time includes packing the weights, sending them to two samplers and
 # unpacking them, and each sampler checks that it ends up with the learner's weights.
 

@@ -73,7 +73,7 @@ torch.set_num_threads(1)
 
 # %%
 # The next cell checks that your build of torch includes RPC. The Windows build does not, so on
-# Windows use WSL, or open this page in Colab. The package itself does not need RPC, because
+# Windows use WSL, or open this page in Colab. The rlfleet package does not need RPC, because
 # :class:`rlfleet.IMPALA` uses ordinary processes unless you ask for ``backend="rpc"``.
 
 # fold: Import RPC
@@ -511,8 +511,8 @@ assert not sees_a_fall_coming(0.1)
 # ----------------------------------
 # Our observers exceed their quotas, which makes the batch size irregular. It is tempting to stop an
 # episode as soon as its length reaches the quota. A loop written as ``for step in range(quota)``
-# has this effect even if nobody intended it. We train three seeds with two observers that cut their
-# episodes in this way.
+# has this effect if it starts with a reset, even if nobody intended it. We train three seeds with
+# two observers that cut their episodes in this way.
 
 
 class CuttingObserver(Observer):

@@ -367,12 +367,11 @@ assert {row.key: row.count for row in operators}["aten::convolution"] == 2
 #
 # A training loop that was written for a single environment treats that reset as a **transition**,
 # a real move from one state to the next. We show the effect with tabular **Q-learning**. It keeps
-# a table :math:`Q(s, a)` of the return that it expects after action :math:`a` in state :math:`s`.
-# (From here on, :math:`s` is a state and not a speed-up.) After a transition to :math:`s'` with
-# reward :math:`r`, our loop moves that entry halfway towards the target
-# :math:`r + \max_{a'} Q(s', a')`, or towards :math:`r` alone if the episode has terminated. We use
-# no discount. The **greedy policy** takes the action with the largest entry, and the loop follows
-# it except on 20% of steps, when it explores with a random action.
+# a table :math:`Q(x, a)` of the return that it expects after action :math:`a` in state :math:`x`.
+# After a transition to :math:`x'` with reward :math:`r`, our loop moves that entry halfway towards
+# the target :math:`r + \max_{a'} Q(x', a')`, or towards :math:`r` alone if the episode has
+# terminated. We use no discount. The **greedy policy** takes the action with the largest entry, and
+# the loop follows it except on 20% of steps, when it explores with a random action.
 #
 # The task is CliffWalking, a grid in which each move has a reward of :math:`-1`. A fall from the
 # cliff has a reward of :math:`-100`, and sends the agent back to the start. The shortest path to
@@ -518,7 +517,7 @@ assert not any(impossible(transitions) for _, transitions in runs["resets skippe
 # -------------------------
 # A Gymnasium vector environment declares its mode in ``metadata["autoreset_mode"]``, and each mode
 # requires something different of your loop. To **bootstrap** from an observation is to use its
-# estimated value in a target, as Q-learning does with :math:`s'`.
+# estimated value in a target, as Q-learning does with :math:`x'`.
 #
 # .. list-table::
 #    :header-rows: 1

@@ -89,8 +89,8 @@ for part, shapes in map_leaves(np.shape, observation).items():
 # %%
 # Too many slates
 # ---------------
-# **Q-learning** learns the **action value** :math:`Q(s, A)`, which is the expected discounted
-# return if we take action :math:`A` in state :math:`s` and act optimally afterwards. It needs a
+# **Q-learning** learns the **action value** :math:`Q(x, A)`, which is the expected discounted
+# return if we take action :math:`A` in state :math:`x` and act optimally afterwards. It needs a
 # value for every action, and it takes a maximum over all of them, both to act and to learn. Here an
 # action is a slate, so the action space is **combinatorial**. These are the numbers of slates, even
 # if we ignore the order of the items:
@@ -108,10 +108,10 @@ for candidates, size in [(10, 3), (50, 2), (100, 5), (1000, 10)]:
 #
 # A slate then matters only through the probability that it gives to each choice, and its value is
 #
-# .. math:: Q(s, A) = \sum_i P(i \mid s, A) \, q(s, i).
+# .. math:: Q(x, A) = \sum_i P(i \mid x, A) \, q(x, i).
 #
-# The sum runs over the user's possible choices :math:`i`. :math:`P(i \mid s, A)` is the probability
-# of choice :math:`i`, and the **item value** :math:`q(s, i)` is the expected discounted return that
+# The sum runs over the user's possible choices :math:`i`. :math:`P(i \mid x, A)` is the probability
+# of choice :math:`i`, and the **item value** :math:`q(x, i)` is the expected discounted return that
 # follows it. This equation is the **SlateQ decomposition**. For example, if the user has three
 # possible choices, with probabilities 0.5, 0.25 and 0.25 and values 104, 108 and 100, the slate is
 # worth 52 + 27 + 25 = 104.
@@ -169,7 +169,7 @@ print(f"One log has {len(logs[0]['reward']):,} transitions and {logs[0]['left'].
 # :math:`w_i`, the ratio of the probability that it is clicked to the probability that nothing is.
 # The probability of a click on item :math:`i` of slate :math:`A` is then
 #
-# .. math:: P(i \mid s, A) = \frac{w_i}{1 + \sum_{j \in A} w_j},
+# .. math:: P(i \mid x, A) = \frac{w_i}{1 + \sum_{j \in A} w_j},
 #
 # where the 1 stands for the **no-click outcome**, in which the user clicks nothing. For example,
 # two items with odds 2 and 1 are clicked with probabilities 2/4 and 1/4, and the no-click outcome
@@ -222,9 +222,9 @@ plt.show()
 # Given the odds and the item values, which slate is best? To keep this section simple, suppose that
 # the no-click outcome has a value of 0. The decomposition then becomes
 #
-# .. math:: Q(s, A) = \frac{\sum_{i \in A} w_i \, q_i}{1 + \sum_{i \in A} w_i},
+# .. math:: Q(x, A) = \frac{\sum_{i \in A} w_i \, q_i}{1 + \sum_{i \in A} w_i},
 #
-# where :math:`q_i` is short for :math:`q(s, i)`.
+# where :math:`q_i` is short for :math:`q(x, i)`.
 
 
 def slate_value(odds, values, slate):
@@ -262,7 +262,7 @@ assert slate_value(odds, values, top_k) < slate_value(odds, values, torch.tensor
 # click, and the clickbait takes clicks away from items that are worth twice as much.
 #
 # We can find the best slate exactly without enumerating slates. Take any number :math:`v`, and
-# multiply both sides of :math:`Q(s, A) > v` by the denominator, :math:`1 + \sum_{i \in A} w_i`.
+# multiply both sides of :math:`Q(x, A) > v` by the denominator, :math:`1 + \sum_{i \in A} w_i`.
 # Then move the terms that contain :math:`w_i` to the left. This shows that a slate is worth more
 # than :math:`v` exactly when
 #
@@ -309,11 +309,11 @@ for optimizer in (best_slate, slates.exact):  # ours, and the package's
 # result of the one choice that the user made, so we move the value of that choice towards the
 # **Q-learning target**
 #
-# .. math:: y = r + \gamma \max_{A'} Q(s', A').
+# .. math:: y = r + \gamma \max_{A'} Q(x', A').
 #
-# Here :math:`r` is the reward, :math:`\gamma` is the discount factor, :math:`s'` is the next state,
+# Here :math:`r` is the reward, :math:`\gamma` is the discount factor, :math:`x'` is the next state,
 # and the maximum is over the slates :math:`A'` that we could show there. If the user left, the
-# target is just :math:`r`. The difference :math:`y - q(s, i)` is the **TD error**, and we minimise
+# target is just :math:`r`. The difference :math:`y - q(x, i)` is the **TD error**, and we minimise
 # its square. For example, with :math:`r = 4`, :math:`\gamma = 0.99` and a best next slate worth
 # 100, the target is 103.
 #
@@ -452,7 +452,7 @@ assert expected < earned / 5
 # The fix is to count the no-click outcome as a choice like any other. Call its value :math:`b`, the
 # baseline. Since all the probabilities add up to 1, we can write
 #
-# .. math:: Q(s, A) = b + \frac{\sum_{i \in A} w_i \, (q_i - b)}{1 + \sum_{i \in A} w_i}.
+# .. math:: Q(x, A) = b + \frac{\sum_{i \in A} w_i \, (q_i - b)}{1 + \sum_{i \in A} w_i}.
 #
 # The fraction is our ``slate_value``, applied to the gains :math:`q_i - b`. With odds of 2 and 1,
 # item values of 104 and 108, and :math:`b = 100`, this gives 100 + (8 + 8) / 4 = 104. The first

@@ -71,9 +71,8 @@ with rlfleet.IMPALA("CartPole-v1", workers=0) as warm_up:
 # often takes longer than learning from the data. Distributed RL therefore divides the work between
 # two kinds of process:
 #
-# - A **worker** steps several environments, which means that it takes environment steps in each,
-#   using its own copy of the policy. It records a short run of steps, called a **fragment**, and
-#   sends it to the learner.
+# - A **worker** plays in several environments at once, using its own copy of the policy. It records
+#   a short run of steps, called a **fragment**, and sends it to the learner.
 # - The **learner** joins fragments into a **batch** and takes a gradient step on it, which we call
 #   an **update**. It then sends the workers a **snapshot**, a copy of the network's new parameters.
 #
@@ -172,9 +171,9 @@ assert scores[50]["greedy"] > max(scores[50]["sampled"], scores[50]["training"])
 # agent discovers better actions, but it also causes mistakes. By default, evaluation is **greedy**:
 # it always takes the most probable action. Passing ``explore=True`` makes evaluation sample its
 # actions instead. The second and third rows therefore show the same network with and without
-# exploration. Early in training, it often prefers the right action only slightly, so sampling costs
-# it much of its score. By the end it is more certain, and both rows are usually at or near the
-# limit of 500.
+# exploration. Early in training, it often prefers the better action only slightly, so sampling
+# costs it much of its score. By the end it is more certain, and both rows are usually at or near
+# the limit of 500.
 #
 # Greedy actions usually score higher, but not on every task. When you report a score, say which
 # kind it is.
@@ -245,9 +244,9 @@ FuncAnimation(fig, draw, frames=range(0, 200, 4), interval=80)
 # ---------------
 # CartPole does not need three processes. In :lesson:`agent_and_observers`, a much simpler algorithm
 # called REINFORCE learns it in far fewer environment steps. That lesson has hyperparameters chosen
-# for CartPole, and stops on the mean of 10 episodes instead of 100, which lags less behind the
-# policy. Both differences favour REINFORCE, so the comparison is not fair. Still, IMPALA is not
-# designed to save environment steps. It is designed to save time:
+# for CartPole, and it stops on the mean of only 10 episodes, so its score catches up with its
+# policy sooner than our mean of 100 does. Both differences favour REINFORCE, so the comparison is
+# not fair. Still, IMPALA is not designed to save environment steps. It is designed to save time:
 #
 # - REINFORCE must wait for whole episodes before each update. IMPALA learns from short fragments,
 #   so it also works when episodes last for hours or never end.
@@ -360,9 +359,9 @@ check_training.assert_rejects(saves_too_soon)
 # it, breaks that part in a way that happens in practice, finds the cause, and adds a test for the
 # fix. The next lesson, :lesson:`policy_gradients`, explains why the agent learns at all.
 #
-# :ref:`The path <the-path>` lists every lesson in order, and the :ref:`routes <short-routes>` pick
-# out those that you need for one goal. If you already have a task to solve, go to
-# :lesson:`your_own_environment`. If a run is already failing, look it up in
+# The home page has :ref:`every lesson in order <the-path>`, and shorter :ref:`routes
+# <short-routes>` with only those that you need for one goal. If you already have a task to solve,
+# go to :lesson:`your_own_environment`. If a run is already failing, look it up in
 # :doc:`/reference/symptoms`.
 #
 # Further reading
