@@ -466,15 +466,7 @@ def burn_in(net, fragment, previous):
 assert agrees(ratios(Net(), burn_in))  # with no lag, it reproduces the stored state
 
 # %%
-# .. predict::
-#
-#    We train with a stored state, with zeros and with burn-in, at policy lags of 0, 4 and 64
-#    updates. Which method will do best at a lag of 64?
-#
-#    .. answer::
-#
-#       Burn-in does best. Like the stored state, it keeps the older hints, and it also lets the
-#       current parameters correct the hidden state before any loss is computed.
+# We train with a stored state, with zeros and with burn-in, at policy lags of 0, 4 and 64 updates.
 
 # fold: Train each method at each lag, and plot the scores
 LAGS = [0, 4, 64]
@@ -503,10 +495,10 @@ assert scores[burn_in][-1].mean() > max(scores[stored][-1].mean(), scores[zeros]
 # Each dot is one seed, and the lines join the medians. At a lag of 0, burn-in is the same
 # computation as the stored state, so we reuse those runs. Look at the right-hand side. At a lag of
 # 64, the stored state alone scores lower, and four steps of burn-in recover most of the lost
-# reward. Starting from zeros also scores lower at this lag, although that learner uses no stored
-# state, so stale states are not the only way in which lag can hurt. The benefit of burn-in agrees
-# with the results of R2D2, which learns from a replay buffer, and combines stored states with
-# burn-in.
+# reward, because the current parameters correct the hidden state before any loss is computed.
+# Starting from zeros also scores lower at this lag, although that learner uses no stored state, so
+# stale states are not the only way in which lag can hurt. The benefit of burn-in agrees with the
+# results of R2D2, which learns from a replay buffer, and combines stored states with burn-in.
 #
 # A lag of 64 is extreme here, since it is a third of the whole run. Burn-in also has a cost,
 # because it doubles the number of steps in our learner's forward pass. The package stores the

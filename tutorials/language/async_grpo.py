@@ -234,15 +234,9 @@ def run(learner, pool, overlap):
 # schedule they run together, and the slower one sets the pace, so each update costs
 # :math:`\max(S, U)`.
 #
-# .. predict::
-#
-#    Here, sampling and updating take a similar time. How much faster should the asynchronous run
-#    be, and what will its policy lag be?
-#
-#    .. answer::
-#
-#       It should be up to twice as fast. If :math:`S = U = 30` ms, an update costs 30 ms instead of
-#       60 ms. Each batch is sampled during the previous update, so the lag is about 1.
+# Here, sampling and updating take a similar time, so the asynchronous run should be up to twice as
+# fast. If :math:`S = U = 30` ms, an update costs 30 ms instead of 60 ms. Each batch is sampled
+# during the previous update, so the policy lag should be about 1.
 
 before, records = accuracy(base).mean(), {}
 with start_samplers(base, seed=0) as pool:

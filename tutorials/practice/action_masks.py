@@ -187,15 +187,7 @@ def train(seed, drivers, worker, learner, iterations=80):
 # drivers. Every run sees the same number of jobs. As reference points, we also compute the mean
 # reward of always choosing the best free driver, and of choosing a free driver at random.
 #
-# .. predict::
-#
-#    With 128 drivers, what fraction of an untrained, unmasked policy's actions are legal? Do you
-#    expect that policy to overtake a random choice among the free drivers within 20,000 jobs?
-#
-#    .. answer::
-#
-#       Only 4 in 128, or about 3%, are legal. After training, the policy is still far worse than a
-#       random free driver, which is what a masked policy achieves with no training at all.
+# With 128 drivers, only 4 of an unmasked policy's 128 actions, or about 3%, are legal.
 
 
 # fold: Train and evaluate both methods at each fleet size

@@ -599,14 +599,8 @@ assert period(4, 4, 60, 40, lag=1) == 60 and not meets_the_goal(lag=1)
 # same lock while it steps. The run with one worker that gave us :math:`C` could not have revealed
 # this.
 #
-# .. predict::
-#
-#    A batch needs sixteen steps of 15 ms, and only one can run at a time. What is the period of
-#    asynchronous training with four workers?
-#
-#    .. answer::
-#
-#       About :math:`16 \times 15 = 240` ms. Four workers are no faster than one.
+# A batch needs sixteen steps, and only one can run at a time. So we expect a period of about
+# :math:`16 \times 15 = 240` ms, however many workers there are.
 
 with tempfile.TemporaryDirectory() as folder:
     shared, _ = measure(None, [STEP_TIME], str(Path(folder, "lock")), batches=5)

@@ -100,16 +100,10 @@ def make_vector(task, kind, num_envs):
 KINDS = "loop", "subprocesses", "native"
 
 # %%
-# .. predict::
-#
-#    Suppose that a step takes 10 microseconds (µs) on CartPole and 1,000 µs on Pong, and that a
-#    message to a subprocess and its reply take 50 µs together. On a machine with two idle cores,
-#    which task gains from subprocesses?
-#
-#    .. answer::
-#
-#       Only Pong can. Two cores can at best halve the time of a step, which saves 5 µs on CartPole
-#       and 500 µs on Pong. Paying 50 µs for messages is therefore worthwhile only on Pong.
+# Subprocesses pay off only if a step takes much longer than a message. Suppose that a step takes 10
+# microseconds (µs) on CartPole and 1,000 µs on Pong, and that a message and its reply take 50 µs.
+# Two cores can at best halve the time of a step, which saves 5 µs on CartPole and 500 µs on Pong.
+# So only Pong can gain.
 
 
 def step_time(envs, steps):

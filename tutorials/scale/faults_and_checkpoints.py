@@ -464,16 +464,9 @@ def save_atomically(path, write):
 
 
 # %%
-# .. predict::
-#
-#    A good checkpoint exists, and the disk fills up halfway through the next save. With each of the
-#    two functions, what can you restore afterwards?
-#
-#    .. answer::
-#
-#       With ``save_in_place``, nothing. Opening a file for writing empties it, so the old
-#       checkpoint is gone before the new one is complete. With ``save_atomically``, the old
-#       checkpoint is untouched.
+# Now suppose that a good checkpoint exists, and that the disk fills up halfway through the next
+# save. Opening a file for writing empties it, so ``save_in_place`` loses the old checkpoint before
+# the new one is complete. ``save_atomically`` should leave the old one untouched.
 
 
 def steps_after_a_full_disk(save):

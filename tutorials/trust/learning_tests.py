@@ -93,14 +93,7 @@ def score(seed, stop_return=None, **changes):
 # random number. Any such change has the same effect as picking a new seed. So we should know how
 # the score varies from seed to seed.
 #
-# .. predict::
-#
-#    We set the threshold to the mean score of five seeds. The code has no bugs. Roughly what
-#    fraction of 20 seeds will fail the test?
-#
-#    .. answer::
-#
-#       About half of them fail, because about half of all runs score below the mean.
+# We set the threshold to the mean score of five seeds, and apply it to 20 seeds of correct code.
 
 scores = np.array([score(seed) for seed in range(20)])
 typical = scores[:5].mean()
@@ -110,9 +103,10 @@ print(f"a threshold of {typical:.0f} fails {(scores < typical).sum()} of these 2
 assert (scores < typical).sum() >= 2
 
 # %%
-# A test that sometimes fails although the code is correct is **flaky**, and such a failure is
-# called a **flake**. People soon learn to rerun a flaky test, or to try seeds until it passes. From
-# then on, it no longer protects anything.
+# About half of all runs score below the mean, so many of the seeds fail. A test that sometimes
+# fails although the code is correct is **flaky**, and such a failure is called a **flake**. People
+# soon learn to rerun a flaky test, or to try seeds until it passes. From then on, it no longer
+# protects anything.
 #
 # A test that passes for no reason
 # --------------------------------

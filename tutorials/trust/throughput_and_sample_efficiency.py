@@ -191,15 +191,7 @@ torch.testing.assert_close(weights[0], weights[2], rtol=0, atol=1e-4)
 # return of 70, which is about three times that of random actions. The two implementations take
 # turns, running one iteration each, so that any other load on the machine slows both equally.
 #
-# .. predict::
-#
-#    We will plot the return against environment steps, and then against seconds. In which of the
-#    two plots will ``Indexed`` and ``Loader`` differ?
-#
-#    .. answer::
-#
-#       They differ only in the plot against seconds. They compute the same gradient steps from the
-#       same data, so their curves against environment steps are identical.
+# We plot the return against environment steps, and then against seconds.
 
 # fold: Train three seeds with each implementation, and plot the returns
 runs = {name: [[] for _ in SEEDS] for name in KINDS}
