@@ -2,22 +2,25 @@ r"""
 The debugging challenge
 =======================
 
-Can you find a bug that nobody has pointed out to you? Six short training runs each contain one
-bug. You get their curves, their diagnostics and their code, and a check that tests your fix.
+Can you find a bug that nobody has pointed out to you? Eight short training runs each contain one
+bug. You get their diagnostics, their code, and a check that tests your fix. The first six bugs come
+from a list of suspects. The last two are on no list, and you must find them by measuring.
 
 .. objectives::
 
    - Read a run's diagnostics against those of a healthy run.
    - Go from a symptom to the stage of training that can cause it, before you read any code.
    - Tell a fix of the cause from a change that only hides the symptom.
+   - Write a test that exposes a bug which you have never seen before.
 
 .. prerequisites::
 
-   This is the capstone of the lessons so far. You need :lesson:`ppo`, :lesson:`training_iteration`,
-   and the earlier lessons of this part. Download the notebook to run the checks. The six runs take
-   about an hour and a half in all, and you can do them in any order.
+   This is the capstone of the lessons so far. You need :lesson:`ppo`, :lesson:`vtrace`,
+   :lesson:`training_iteration`, :lesson:`learning_tests`, :lesson:`evaluation_state` and
+   :lesson:`episode_boundaries`. Download the notebook to run the checks. The eight runs take about
+   two and a half hours in all, and you can do them in any order.
 
-.. diagram:: The agent that all six runs share.
+.. diagram:: The agent that all eight runs share.
    :alt: A worker puts fragments in a queue, and the learner takes them out. The learner sends its
       network back to the worker, and a copy to an evaluator.
 
@@ -57,6 +60,7 @@ bug. You get their curves, their diagnostics and their code, and a check that te
 
 # fold: Imports
 import copy
+import pickle
 from collections import deque
 from queue import LifoQueue, Queue
 from typing import NamedTuple
@@ -127,8 +131,8 @@ class Samples(NamedTuple):
 LENGTH, ENVS, LIMIT = 24, 32, 100
 
 
-def make_envs():
-    return gymnasium.make_vec("CartPole-v1", ENVS, max_episode_steps=LIMIT)
+def make_envs(count=ENVS):
+    return gymnasium.make_vec("CartPole-v1", count, max_episode_steps=LIMIT)
 
 
 def sensors(obs):
@@ -137,20 +141,21 @@ def sensors(obs):
 
 
 class Worker:
-    def __init__(self, network, seed):
+    def __init__(self, network, seed, count=ENVS):
         self.network, self.version, self.fragments_sampled = network, 0, 0
-        self.envs, self.rng = make_envs(), np.random.default_rng(seed)
-        self.obs, self.valid = sensors(self.envs.reset(seed=seed)[0]), np.ones(ENVS, bool)
-        self.totals, self.returns = np.zeros(ENVS), deque(maxlen=ENVS)
+        self.envs, self.rng = make_envs(count), np.random.default_rng(seed)
+        self.obs, self.valid = sensors(self.envs.reset(seed=seed)[0]), np.ones(count, bool)
+        self.totals, self.returns = np.zeros(count), deque(maxlen=count)
 
     @torch.no_grad()
     def sample(self):
+        count = len(self.obs)
         seen, rows = [self.obs], []
         for _ in range(LENGTH):
             log_probs = self.network.logits(self.obs).log_softmax(1).numpy()
-            actions = (self.rng.random(ENVS) < np.exp(log_probs[:, 1])).astype(np.int64)
+            actions = (self.rng.random(count) < np.exp(log_probs[:, 1])).astype(np.int64)
             obs, rewards, terminated, truncated, _ = self.envs.step(actions)
-            chosen = log_probs[np.arange(ENVS), actions]
+            chosen = log_probs[np.arange(count), actions]
             rows.append((actions, chosen, rewards * (1 - GAMMA), terminated, truncated, self.valid))
             ended = terminated | truncated
             self.totals += rewards
@@ -396,7 +401,7 @@ assert healthy["explained variance"].mean() > 0.5 and final(healthy, "mean value
 #
 # The suspects
 # ------------
-# In each of the six runs, a colleague has rewritten a few of the agent's methods. One rewrite has a
+# In each of runs 1 to 6, a colleague has rewritten a few of the agent's methods. One rewrite has a
 # bug, and the others are correct, however odd they look. The bug is one of these ten, which are
 # listed in alphabetical order. No bug is used twice.
 #
@@ -427,7 +432,8 @@ assert healthy["explained variance"].mean() > 0.5 and final(healthy, "mean value
 #    * - ``"unbounded queue"``
 #      - Nothing makes the worker wait for the learner (:lesson:`training_iteration`).
 #
-# For each run, name the bug, and write a subclass that overrides the faulty method. A better curve
+# Each run's code is folded, so that you can read its curves first and choose which method to
+# suspect. Then name the bug, and write a subclass that overrides the faulty method. A better curve
 # is not enough to pass. The check has a unit test for each of the ten suspects. Your diagnosis is
 # accepted if your colleague's agent fails the test of the suspect that you name. Your fix is
 # accepted if your agent passes all ten tests and then learns the task. The check therefore rejects
@@ -583,7 +589,7 @@ assert all(passes(Agent, test) for test in TESTS)
 # %%
 # .. predict::
 #
-#    Most people watch only the training return. In how many of the six runs do you expect it to end
+#    Most people watch only the training return. In how many of runs 1 to 6 do you expect it to end
 #    near 100 in spite of the bug?
 #
 #    .. answer::
@@ -593,10 +599,10 @@ assert all(passes(Agent, test) for test in TESTS)
 #
 # Run 1
 # -----
-# Your colleague says: "I tidied up the code that copies networks, and training went as well as
-# ever. But the policy that I handed over is useless. I think that it has overfitted."
+# Your colleague says: "I tidied up three methods, and changed no settings. Could you review them?"
 
 
+# fold: The code of run 1 (read the curves first)
 class Run1(Agent):
     def minibatches(self, samples):
         orders = [torch.randperm(len(samples.obs)) for _ in range(EPOCHS)]
@@ -630,7 +636,7 @@ assert sum(not passes(Run1, test) for test in TESTS) == 1
 # %%
 # Solid lines are this run, and dashed lines are the healthy one. Go through the panels in turn, and
 # note where the two differ by more than the seeds differ from each other. Try to name a suspect
-# from the figure alone, and only then read the code closely.
+# from the figure alone, and only then unfold the code above it.
 #
 # .. exercise:: Diagnose run 1
 #    :difficulty: easy
@@ -708,13 +714,16 @@ check_1.assert_rejects("overfitting", Fixed1)
 # %%
 # Run 2
 # -----
-# Your colleague says: "It learns, but much more slowly than it used to. When I left it running
-# overnight, the machine ran out of memory. Perhaps the learning rate needs a schedule."
+# Your colleague says: "It takes longer to learn than I remember. Perhaps the learning rate needs a
+# schedule."
 
 
+# fold: The code of run 2 (read the curves first)
 class Run2(Agent):
+    max_lag = 1
+
     def make_queue(self):
-        return Queue()
+        return Queue(maxsize=self.max_lag - 1)
 
     def collect(self):
         time_for = 2
@@ -781,9 +790,10 @@ check_2(cause_2, Fixed2)
 # %%
 # .. solution::
 #
-#    ``Queue()`` has no size limit, so ``full()`` is always false. The worker adds two fragments for
-#    each one that the learner takes. The backlog uses more and more memory, and the learner trains
-#    on ever older data. A bounded queue makes the worker wait, which is called back-pressure.
+#    ``maxsize`` comes out as 0, which to a ``Queue`` means no limit, so ``full()`` is always false.
+#    The worker adds two fragments for each one that the learner takes. The backlog uses more and
+#    more memory, and the learner trains on ever older data. A bounded queue makes the worker wait,
+#    which is called back-pressure.
 #
 #    The invariant is that the policy lag has an upper limit. Taking the newest fragment first would
 #    make the lag look healthy, while the backlog kept growing.
@@ -808,10 +818,11 @@ check_2.assert_rejects("stale worker", Fixed2)
 # %%
 # Run 3
 # -----
-# Your colleague says: "I wrote GAE myself, to understand it better. The agent still solves the
-# task, so I would like to merge this."
+# Your colleague says: "I rewrote a few methods, to understand them better. The agent still solves
+# the task, so I would like to merge this."
 
 
+# fold: The code of run 3 (read the curves first)
 class Run3(Agent):
     @torch.no_grad()
     def targets(self, fragment):
@@ -924,10 +935,11 @@ check_3.assert_rejects("leaking trace", Fixed3)
 # %%
 # Run 4
 # -----
-# Your colleague says: "I made a few things more efficient, and now the return is flat. The policy
-# lag is normal, so the distributed part must be working. Should I raise the entropy bonus?"
+# Your colleague says: "I made a few things more efficient, and the results are disappointing.
+# Should I raise the entropy bonus?"
 
 
+# fold: The code of run 4 (read the curves first)
 class Run4(Agent):
     def prepare(self, fragment):
         targets, advantages = self.targets(fragment)
@@ -941,7 +953,6 @@ class Run4(Agent):
         return Queue(2)
 
     def broadcast(self):
-        # The worker only acts, so leave the critic out of the snapshot.
         snapshot = self.network.actor.state_dict()
         snapshot |= dict(self.network.named_buffers())
         self.worker.network.load_state_dict(snapshot, strict=False)
@@ -1041,11 +1052,11 @@ check_4.assert_rejects(cause_4, changed(Fixed4, prepare=every_step))
 # %%
 # Run 5
 # -----
-# Your colleague says: "I switched to PyTorch's own distributions and losses. It still learns, but
-# the seeds agree less, and a good policy does not always last. The updates cannot be too large,
-# because the KL divergence is tiny. I suppose that RL is just noisy."
+# Your colleague says: "I cleaned up some code. Some seeds do better than others now, but I suppose
+# that RL is just noisy."
 
 
+# fold: The code of run 5 (read the curves first)
 class Run5(Agent):
     def policy_loss(self, samples):
         policy = Categorical(logits=self.network.logits(samples.obs))
@@ -1167,10 +1178,10 @@ check_5.assert_rejects(cause_5, changed(Run5, policy_loss=entropy_penalty))
 # %%
 # Run 6
 # -----
-# Your colleague says: "I simplified three methods. Training and evaluation both reach the top, as
-# quickly as they did before. Surely there is nothing to find here?"
+# Your colleague says: "I simplified three methods. Surely there is nothing to find here?"
 
 
+# fold: The code of run 6 (read the curves first)
 class Run6(Agent):
     @torch.no_grad()
     def targets(self, fragment):
@@ -1288,6 +1299,371 @@ check_6.assert_rejects(cause_6, with_flags(lambda ended, cut: (ended & False, en
 check_6.assert_rejects(cause_6, with_flags(lambda ended, cut: (ended & ~cut, cut)))
 
 # %%
+# Bugs that are on no list
+# ------------------------
+# Your own bugs will not come with a table of suspects. The last two runs pass all ten tests, and no
+# lesson has shown their bugs. The curves say that something is wrong, but they cannot say what, so
+# you will have to take measurements of your own. Build an agent, call its methods one at a time,
+# and look at the data that passes between them. Ask what must be true of that data, and compute
+# whether it is.
+#
+# For each run, write a repair and a test. The test takes an agent's class, and returns ``True`` if
+# the invariant that you have found holds. It must fail for your colleague's agent, and pass for
+# yours. It must also fail for an agent that breaks the same invariant in another way, so test what
+# the code does, and not how it is written.
+
+# fold: What the last two checks share
+NOT_EXPOSED = "Your test must return False for this agent. Keep measuring until something is wrong."
+NOT_REPAIRED = "Your repair has not removed the cause."
+
+
+def check_test(test, fixed, relapse):
+    hint = "Your repair is right, so your test must return True for it."
+    expect(bool(test(fixed)), True, given="your test, on your fixed agent", hint=hint)
+    hint = "Your repair is right, but your test misses a milder form of the bug. Test all the data."
+    expect(bool(test(relapse)), False, given="your test, on another faulty agent", hint=hint)
+
+
+# %%
+# Run 7
+# -----
+# Your colleague says: "I spread the 32 environments over eight workers, and I join their fragments
+# into one. The batch size and all the other settings are the same."
+
+
+# fold: The code of run 7 (read the curves first)
+class Fleet:
+    """Several workers on one machine, which read one snapshot and send one joined fragment."""
+
+    def __init__(self, network, seeds):
+        self.network = network
+        self.version = 0
+        self.workers = [Worker(network, seed, ENVS // len(seeds)) for seed in seeds]
+
+    @property
+    def returns(self):
+        return [total for worker in self.workers for total in worker.returns]
+
+    def sample(self):
+        for worker in self.workers:
+            worker.network = self.network
+        parts = [worker.sample()[:-1] for worker in self.workers]
+        columns = [torch.cat(column, dim=1) for column in zip(*parts, strict=True)]
+        return Fragment(*columns, self.version)
+
+
+class Run7(Agent):
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.worker = self.start_workers(seed)
+
+    def start_workers(self, seed):
+        streams = np.random.SeedSequence(seed).spawn(8)
+        return Fleet(self.export(), [stream.entropy for stream in streams])
+
+    def prepare(self, fragment):
+        steps, envs = fragment.valid.nonzero(as_tuple=True)
+        columns = fragment.obs, fragment.actions, fragment.log_probs, *self.targets(fragment)
+        *rest, advantages = (column[steps, envs] for column in columns)
+        return Samples(*rest, (advantages - advantages.mean()) / (advantages.std() + 1e-8))
+
+    def broadcast(self):
+        parameters = nn.utils.parameters_to_vector(self.network.parameters()).detach()
+        nn.utils.vector_to_parameters(parameters, self.worker.network.parameters())
+        self.worker.version = self.version
+
+
+# %%
+
+# fold: Train run 7, and draw it over the healthy run
+# alt: Six diagnostics for run 7. The training return and the mean value rise more slowly than in
+#   the healthy run. The policy lag is 1, and the KL divergence is about as large as usual.
+run = train(Run7)
+show(run)
+assert run["training return"].mean() < healthy["training return"].mean()
+assert (final(run, "policy lag") == 1).all()
+assert all(passes(Run7, test) for test in TESTS)
+
+# %%
+# .. exercise:: Find the bug in run 7
+#    :difficulty: hard
+#    :minutes: 30
+#
+#    Write ``test_7``, and override the faulty method in ``Fixed7``. Keep the eight workers. A seed
+#    must still fix the whole run.
+#
+#    .. hint:: It learns more slowly, although the lag and the size of its updates are normal. What
+#       would make each update less useful?
+#
+#    .. hint:: The run behaves as if its batches were small, although their shapes are right. Take
+#       one from ``Run7(seed=0).collect()``, and one from ``Agent``. How much information is in
+#       each?
+#
+#    .. hint:: Plot the pole's angle, ``fragment.obs[:, :, 2]``, with one line for each environment.
+#       Count the lines.
+
+
+@exercise
+def check_7(test, fixed):
+    expect(bool(test(Run7)), False, given="your test, on Run7", hint=NOT_EXPOSED)
+    given = "your fixed agent"
+    agents = [fixed(seed) for seed in (0, 0, 1)]
+    expect(len(agents[0].worker.workers), 8, given=given, hint="Keep the eight workers.")
+    first, again, other = (agent.collect() for agent in agents)
+    hint = "A seed must fix the whole run."
+    expect(torch.equal(first.obs, again.obs), True, given="whether seed 0 repeats", hint=hint)
+    same_start = torch.equal(first.obs[0], other.obs[0])
+    hint = "The workers' seeds must depend on the run's seed."
+    expect(same_start, False, given="whether seeds 0 and 1 start alike", hint=hint)
+    starts = len(first.obs[0].unique(dim=0))
+    expect(starts, ENVS, given="the number of distinct first observations", hint=NOT_REPAIRED)
+    draws = {worker.rng.random() for worker in agents[0].worker.workers}
+    expect(len(draws), 8, given="the number of distinct action streams", hint=NOT_REPAIRED)
+    check_fix(fixed)
+
+    class Relapse(fixed):
+        def __init__(self, seed):
+            super().__init__(seed)
+            self.worker.workers[5] = copy.deepcopy(self.worker.workers[2])
+
+    check_test(test, fixed, Relapse)
+
+
+# %%
+
+
+def test_7(kind):
+    raise NotImplementedError
+
+
+class Fixed7(Run7):
+    """Override the faulty method here."""
+
+
+check_7(test_7, Fixed7)
+
+# %%
+# .. solution::
+#
+#    All eight workers have the same seed. ``SeedSequence.spawn`` does make independent streams, but
+#    they differ in their ``spawn_key``, and each one's ``entropy`` is the parent's seed. Workers
+#    with the same seed and the same policy play the same episodes, so a fragment holds eight copies
+#    of four trajectories. The run pays for 32 environments, and its gradients are as noisy as those
+#    from four. Workers that are forked from one process can inherit the same random state, with the
+#    same result.
+#
+#    The invariant is that no two environments produce the same trajectory. Both the environments
+#    and the sampling of actions need their own streams. Using ``seed + rank`` also repairs this
+#    run, but runs with neighbouring seeds then share most of their workers' seeds.
+
+
+def test_7(kind):
+    obs = kind(seed=0).collect().obs
+    return obs.unique(dim=1).shape == obs.shape
+
+
+class Fixed7(Run7):
+    def start_workers(self, seed):
+        streams = np.random.SeedSequence(seed).spawn(8)
+        return Fleet(self.export(), [int(stream.generate_state(1)[0]) for stream in streams])
+
+
+check_7(test_7, Fixed7)
+
+# wrong: has one worker, ignores the seed, reseeds only the actions, or compares only two workers
+check_7.assert_rejects(test_7, Run7)
+
+
+def with_seeds(seeds):
+    return changed(Run7, start_workers=lambda self, seed: Fleet(self.export(), seeds(seed)))
+
+
+def only_the_actions(self, seed):
+    fleet = Run7.start_workers(self, seed)
+    for rank, worker in enumerate(fleet.workers):
+        worker.rng = np.random.default_rng([seed, rank])
+    return fleet
+
+
+def first_two_differ(kind):
+    obs = kind(seed=0).collect().obs
+    return not torch.equal(obs[:, :4], obs[:, 4:8])
+
+
+check_7.assert_rejects(test_7, with_seeds(lambda seed: [seed]))
+check_7.assert_rejects(test_7, with_seeds(lambda seed: range(8)))
+check_7.assert_rejects(test_7, changed(Run7, start_workers=only_the_actions))
+check_7.assert_rejects(first_two_differ, Fixed7)
+check_7.assert_rejects(lambda kind: True, Fixed7)
+
+# %%
+# Run 8
+# -----
+# Your colleague says: "I am preparing to move the worker to another machine, so everything that it
+# sends or receives now travels as bytes. I tried the new code on a few steps, and it was fine."
+
+
+# fold: The code of run 8 (read the curves first)
+class Run8(Agent):
+    def encode(self, fragment):
+        flags = [fragment.actions.bool(), fragment.terminated, fragment.truncated, fragment.valid]
+        message = {
+            "obs": self.pack_obs(fragment.obs.numpy()),
+            "flags": np.packbits(torch.stack(flags).numpy(), axis=0),
+            "log_probs": fragment.log_probs.numpy().astype(np.float16),
+            "rewards": fragment.rewards.numpy(),
+            "version": fragment.version,
+        }
+        return pickle.dumps(message)
+
+    def decode(self, data):
+        message = pickle.loads(data)
+        obs = torch.from_numpy(self.unpack_obs(message["obs"]))
+        actions, *flags = torch.from_numpy(np.unpackbits(message["flags"], axis=0, count=4)).bool()
+        log_probs = torch.from_numpy(message["log_probs"]).float()
+        rewards = torch.from_numpy(message["rewards"])
+        return Fragment(obs, actions.long(), log_probs, rewards, *flags, message["version"])
+
+    def pack_obs(self, obs):
+        return np.rint(obs * 128).astype(int).astype(np.int16)
+
+    def unpack_obs(self, packed):
+        return packed.astype(np.float32) / 128
+
+    def collect(self):
+        for _ in range(2):
+            if not self.queue.full():
+                self.queue.put_nowait(self.encode(self.worker.sample()))
+        return self.decode(self.queue.get_nowait())
+
+    def broadcast(self):
+        arrays = {name: tensor.numpy() for name, tensor in self.network.state_dict().items()}
+        arrays, self.worker.version = pickle.loads(pickle.dumps((arrays, self.version)))
+        self.worker.network.load_state_dict({k: torch.tensor(v) for k, v in arrays.items()})
+
+
+# %%
+
+# fold: Train run 8, and draw it over the healthy run
+# alt: Six diagnostics for run 8. Both returns rise to about 100, and the policy lag is 1. As
+#   training goes on, the KL divergence tends to rise above the healthy lines.
+run = train(Run8)
+show(run)
+assert final(run, "training return").min() > 90
+assert run["KL divergence"].mean() > healthy["KL divergence"].mean()
+assert all(passes(Run8, test) for test in TESTS)
+
+# %%
+# .. exercise:: Find the bug in run 8
+#    :difficulty: hard
+#    :minutes: 30
+#
+#    Write ``test_8``, and override whatever is at fault in ``Fixed8``. Keep the methods
+#    ``encode`` and ``decode``, which the check calls. The messages must not become larger.
+#
+#    .. hint:: The KL divergence compares two probabilities of the same action. Apart from an
+#       update, what could make them differ?
+#
+#    .. hint:: Train an agent for 20 iterations, and sample a fragment from its worker. Before any
+#       further update, every importance ratio should be 1. Is it, on both sides of the queue?
+#
+#    .. hint:: Compare each field of that fragment with what the learner receives. Look at the
+#       largest error, and at the values for which it occurs.
+
+
+@exercise
+def check_8(test, fixed):
+    expect(bool(test(Run8)), False, given="your test, on Run8", hint=NOT_EXPOSED)
+    agent = fixed(seed=0)
+    reach = sensors(np.float32([[-2.5, -3.5, -0.25, -3.5], [2.5, 3.5, 0.25, 3.5]]))
+    sent = FRAGMENT._replace(obs=torch.lerp(*reach, torch.rand(FRAGMENT.obs.shape)))
+    message = agent.encode(sent)
+    limit = int(1.05 * len(Run8(seed=0).encode(sent)))
+    size, hint = len(message), "The messages must not become larger."
+    expect(size, f"at most {limit} bytes", ok=size <= limit, given="a message", hint=hint)
+    for name, before, after in zip(sent._fields, sent, agent.decode(message), strict=True):
+        error = float(abs(np.float64(before) - np.float64(after)).max())
+        allowed = 0.2 if name == "obs" else 0.002
+        given = f"the largest error in {name}, anywhere on the track and at up to 350 cm/s"
+        expect(error, f"below {allowed}", ok=error < allowed, given=given, hint=NOT_REPAIRED)
+    check_fix(fixed)
+
+    class Relapse(fixed):
+        def encode(self, fragment):
+            return super().encode(fragment._replace(obs=fragment.obs.clamp(-255, 255)))
+
+    check_test(test, fixed, Relapse)
+
+
+# %%
+
+
+def test_8(kind):
+    raise NotImplementedError
+
+
+class Fixed8(Run8):
+    """Override whatever is at fault here."""
+
+
+check_8(test_8, Fixed8)
+
+# %%
+# .. solution::
+#
+#    The observations overflow. They travel as 16-bit integers in units of 1/128, which can hold
+#    values only from -256 to just under 256. The cart starts near 240 cm, so a few steps look fine.
+#    Once it moves 16 cm to the right, its position wraps around, and 260 arrives as -252. The
+#    learner then computes its probabilities and values for a state that the worker never saw. A
+#    better policy keeps the pole up for longer, which gives the cart more time to get that far.
+#
+#    The invariant is that the learner receives what the worker sent, to within rounding, in every
+#    state that the task can reach. Units of 1/32 cover the whole track in the same two bytes.
+#    Clamping the values would prevent the wrap-around, but the learner would still see the wrong
+#    position.
+
+
+def test_8(kind):
+    agent = kind(seed=0)
+    sent = agent.worker.sample()
+    sent.obs[:, :, 0] = torch.linspace(0, 480, ENVS)  # the whole track
+    received = agent.decode(agent.encode(sent))
+    return (received.obs - sent.obs).abs().max() < 0.2
+
+
+class Fixed8(Run8):
+    def pack_obs(self, obs):
+        units = np.rint(obs * 32)
+        assert abs(units).max() < 2**15, "An observation is too large for 16 bits."
+        return units.astype(np.int16)
+
+    def unpack_obs(self, packed):
+        return packed.astype(np.float32) / 32
+
+
+check_8(test_8, Fixed8)
+
+# wrong: clamps, sends 32 bits, rounds too coarsely, or tests only for a wrap-around
+check_8.assert_rejects(test_8, Run8)
+
+
+def with_format(pack, unpack):
+    return changed(Run8, pack_obs=staticmethod(pack), unpack_obs=staticmethod(unpack))
+
+
+def never_negative(kind):
+    agent = kind(seed=0)
+    sent = FRAGMENT._replace(obs=torch.full_like(FRAGMENT.obs, 400))
+    return agent.decode(agent.encode(sent)).obs.min() > 0
+
+
+clamped = changed(Run8, pack_obs=lambda self, obs: Run8.pack_obs(self, obs.clip(-255, 255)))
+check_8.assert_rejects(test_8, clamped)
+check_8.assert_rejects(test_8, with_format(np.float32, np.float32))
+check_8.assert_rejects(test_8, with_format(np.int16, np.float32))
+check_8.assert_rejects(never_negative, Fixed8)
+
+# %%
 # Recap
 # -----
 # - A good training return does not show that the code is correct, and a bad one does not show what
@@ -1295,12 +1671,13 @@ check_6.assert_rejects(cause_6, with_flags(lambda ended, cut: (ended & ~cut, cut
 # - Look for a broken **invariant**. It points to one stage of training, so you have only a few
 #   lines to read.
 # - A diagnostic is computed by code too, so a bug can make it look healthy.
+# - When no known bug fits, measure the data itself as it passes from one stage to the next.
 # - A fix is finished when a test of the cause fails without it and passes with it. The unit tests
 #   on this page need no training, so they can run on every change.
 #
 # Questions
 # ---------
-# The answers to these questions discuss the six bugs, so finish the runs first.
+# The answers to these questions discuss the bugs, so finish the runs first.
 #
 # .. question::
 #
@@ -1314,10 +1691,13 @@ check_6.assert_rejects(cause_6, with_flags(lambda ended, cut: (ended & ~cut, cut
 #       #. Evaluation improved while training did not, so the worker was not getting the updates.
 #       #. The KL divergence was exactly 0, so the ratios compared the policy with itself.
 #       #. The mean value settled below the one that we had calculated, so the targets were biased.
+#       #. No panel named the cause. Counting showed that a fragment had few distinct trajectories.
+#       #. The KL divergence grew as the policy improved, and the learner's observations were not
+#          those that the worker had sent.
 #
 # .. question::
 #
-#    A learning test trains the agent and checks its final return. Which of the six bugs would such
+#    A learning test trains the agent and checks its final return. Which of runs 1 to 6 would such
 #    a test catch, if it required a training return of 80?
 #
 #    .. answer::
