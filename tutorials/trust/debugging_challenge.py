@@ -1546,7 +1546,8 @@ class Run8(Agent):
 
 # fold: Train run 8, and draw it over the healthy run
 # alt: Six diagnostics for run 8. Both returns rise to about 100, and the policy lag is 1. As
-#   training goes on, the KL divergence tends to rise above the healthy lines.
+#   training goes on, the KL divergence tends to lie above the healthy lines, and the explained
+#   variance below them.
 run = train(Run8)
 show(run)
 assert final(run, "training return").min() > 90
@@ -1561,8 +1562,8 @@ assert all(passes(Run8, test) for test in TESTS)
 #    Write ``test_8``, and override whatever is at fault in ``Fixed8``. Keep the methods
 #    ``encode`` and ``decode``, which the check calls. The messages must not become larger.
 #
-#    .. hint:: The KL divergence compares two probabilities of the same action. Apart from an
-#       update, what could make them differ?
+#    .. hint:: The KL divergence tends to be too high, and the explained variance too low. Which
+#       input do the actor and the critic have in common?
 #
 #    .. hint:: Train an agent for 20 iterations, and sample a fragment from its worker. Before any
 #       further update, every importance ratio should be 1. Is it, on both sides of the queue?
@@ -1692,8 +1693,8 @@ check_8.assert_rejects(never_negative, Fixed8)
 #       #. The KL divergence was exactly 0, so the ratios compared the policy with itself.
 #       #. The mean value settled below the one that we had calculated, so the targets were biased.
 #       #. No panel named the cause. Counting showed that a fragment had few distinct trajectories.
-#       #. The KL divergence grew as the policy improved, and the learner's observations were not
-#          those that the worker had sent.
+#       #. The KL divergence was too high, and a comparison showed that the learner's observations
+#          were not those that the worker had sent.
 #
 # .. question::
 #
