@@ -17,8 +17,8 @@ from a list of suspects. The last two are on no list, and you must find them by 
 
    This is the capstone of the lessons so far. You need :lesson:`ppo`, :lesson:`vtrace`,
    :lesson:`training_iteration`, :lesson:`learning_tests`, :lesson:`evaluation_state` and
-   :lesson:`episode_boundaries`. Download the notebook to run the checks. The eight runs take about
-   two and a half hours in all, and you can do them in any order.
+   :lesson:`episode_boundaries`. Download the notebook to run the checks. Allow yourself about two
+   and a half hours for the eight runs, and do them in any order.
 
 .. diagram:: The agent that all eight runs share.
    :alt: A worker puts fragments in a queue, and the learner takes them out. The learner sends its
@@ -219,7 +219,7 @@ class Loop:
 #    * - ``make_queue()``
 #      - Returns the queue, which becomes ``self.queue``.
 #    * - ``collect()``
-#      - Lets the worker sample, and returns the oldest fragment. At most two may be left waiting,
+#      - Lets the worker sample, and returns the oldest fragment. The queue holds at most two,
 #        and none is thrown away.
 #    * - ``targets(fragment)``
 #      - Returns GAE's value targets and advantages, each ``[T, B]``.
@@ -376,7 +376,8 @@ assert healthy["explained variance"].mean() > 0.5 and final(healthy, "mean value
 
 # %%
 # The table gives the last point of each panel, averaged over the seeds. In the figure, each line is
-# one seed. Take a minute to see why each panel looks as it does.
+# one seed, and each point is the mean of four iterations. Take a minute to see why each panel looks
+# as it does.
 #
 # - The **training return** is the mean over the worker's recent episodes, in which it samples its
 #   actions. It counts the environment's own reward of 1 per step. A random policy earns about 22,
@@ -395,8 +396,8 @@ assert healthy["explained variance"].mean() > 0.5 and final(healthy, "mean value
 #   (0.25, 0.75), the errors are (-0.25, 0.25), so it is :math:`1 - 0.0625 / 0.25 = 0.75`. A perfect
 #   critic scores 1, and one that explains none of the variation in the targets scores 0 or less.
 # - The **mean value** is the mean of :math:`V` over the batch. The learner's rewards are scaled to
-#   :math:`1 - \gamma = 0.02` per step, and its values include the rewards that would follow if the
-#   episode were not cut off. So a policy that never drops the pole has a value of
+#   :math:`1 - \gamma = 0.02` per step. Its values ignore the time limit, and include the rewards
+#   that would follow it. So a policy that never drops the pole has a value of
 #   :math:`0.02\,(1 + \gamma + \gamma^2 + \dots) = 1`.
 #
 # The suspects
@@ -594,8 +595,8 @@ assert all(passes(Agent, test) for test in TESTS)
 #
 #    .. answer::
 #
-#       In three of them, and for some seeds in a fourth. CartPole is easy enough for a damaged
-#       learner to solve. The same bugs can cost far more on a harder task.
+#       It ends above 90 in three of them, and for some seeds in a fourth. CartPole is easy enough
+#       for a damaged learner to solve. The same bugs can cost far more on a harder task.
 #
 # Run 1
 # -----
@@ -1081,7 +1082,7 @@ class Run5(Agent):
 # %%
 
 # fold: Train run 5, and draw it over the healthy run
-# alt: Six diagnostics for run 5. The returns rise, less steadily than in the healthy run. The KL
+# alt: Six diagnostics for run 5. The returns rise, but some seeds may fall back. The KL
 #   divergence is a flat line at the bottom of its panel.
 run = train(Run5)
 show(run)
@@ -1131,10 +1132,10 @@ check_5(cause_5, Fixed5)
 #    learns, but nothing limits how far one batch moves the policy. The KL divergence comes from the
 #    same ratios, so the bug also disables the diagnostic that would have warned of large updates.
 #
-#    The invariant is that ratios differ from 1 once the policy has been updated. Recomputing the
-#    probabilities with the worker's network is not a fix, because the worker has received new
-#    parameters since it sampled this fragment. Use ``samples.log_probs``, which the worker stored
-#    when it acted.
+#    The invariant is that a ratio's denominator is the probability with which the action was
+#    sampled. Recomputing the probabilities with the worker's network is not a fix, because the
+#    worker has received new parameters since it sampled this fragment. Use ``samples.log_probs``,
+#    which the worker stored when it acted.
 
 cause_5 = "old probabilities"
 
@@ -1208,7 +1209,7 @@ class Run6(Agent):
 
 # fold: Train run 6, and draw it over the healthy run
 # alt: Six diagnostics for run 6. Both returns rise to about 100, as in the healthy run. The mean
-#   value levels off, while the healthy lines keep rising.
+#   value levels off well below the healthy lines.
 run = train(Run6)
 show(run)
 assert final(run, "training return").min() > 90
@@ -1309,8 +1310,8 @@ check_6.assert_rejects(cause_6, with_flags(lambda ended, cut: (ended & ~cut, cut
 #
 # For each run, write a repair and a test. The test takes an agent's class, and returns ``True`` if
 # the invariant that you have found holds. It must fail for your colleague's agent, and pass for
-# yours. It must also fail for an agent that breaks the same invariant in another way, so test what
-# the code does, and not how it is written.
+# yours. The check also runs it on a third agent, which breaks the same invariant in another way, so
+# test what the code does, and not how it is written.
 
 # fold: What the last two checks share
 NOT_EXPOSED = "Your test must return False for this agent. Keep measuring until something is wrong."
@@ -1376,7 +1377,7 @@ class Run7(Agent):
 # %%
 
 # fold: Train run 7, and draw it over the healthy run
-# alt: Six diagnostics for run 7. The training return and the mean value rise more slowly than in
+# alt: Six diagnostics for run 7. The training return and the mean value end lower than in
 #   the healthy run. The policy lag is 1, and the KL divergence is about as large as usual.
 run = train(Run7)
 show(run)
@@ -1566,7 +1567,8 @@ assert all(passes(Run8, test) for test in TESTS)
 #       input do the actor and the critic have in common?
 #
 #    .. hint:: Train an agent for 20 iterations, and sample a fragment from its worker. Before any
-#       further update, every importance ratio should be 1. Is it, on both sides of the queue?
+#       further update, every importance ratio should be 1. Is it, both before and after the
+#       fragment is encoded and decoded?
 #
 #    .. hint:: Compare each field of that fragment with what the learner receives. Look at the
 #       largest error, and at the values for which it occurs.
@@ -1613,10 +1615,11 @@ check_8(test_8, Fixed8)
 # .. solution::
 #
 #    The observations overflow. They travel as 16-bit integers in units of 1/128, which can hold
-#    values only from -256 to just under 256. The cart starts near 240 cm, so a few steps look fine.
-#    Once it moves 16 cm to the right, its position wraps around, and 260 arrives as -252. The
-#    learner then computes its probabilities and values for a state that the worker never saw. A
-#    better policy keeps the pole up for longer, which gives the cart more time to get that far.
+#    values only from -256 to just under 256. Positions are measured from the left end of the track,
+#    so the cart starts near 240 cm, and a few steps look fine. Once it moves 16 cm to the right,
+#    its position wraps around, and 260 arrives as -252. The learner then computes its probabilities
+#    and values for a state that the worker never saw. A better policy keeps the pole up for longer,
+#    which gives the cart more time to get that far.
 #
 #    The invariant is that the learner receives what the worker sent, to within rounding, in every
 #    state that the task can reach. Units of 1/32 cover the whole track in the same two bytes.
@@ -1689,12 +1692,13 @@ check_8.assert_rejects(never_negative, Fixed8)
 #       #. Evaluation was far worse than training, so the exported copy differed from the learner.
 #       #. The policy lag grew without limit, so fragments were accumulating.
 #       #. The explained variance stayed near 0, so the critic ignored its input.
-#       #. Evaluation improved while training did not, so the worker was not getting the updates.
+#       #. Evaluation improved on most seeds while training did not, so the worker was not getting
+#          the updates.
 #       #. The KL divergence was exactly 0, so the ratios compared the policy with itself.
 #       #. The mean value settled below the one that we had calculated, so the targets were biased.
 #       #. No panel named the cause. Counting showed that a fragment had few distinct trajectories.
-#       #. The KL divergence was too high, and a comparison showed that the learner's observations
-#          were not those that the worker had sent.
+#       #. The KL divergence grew on some seeds, and a comparison showed that the learner's
+#          observations were not those that the worker had sent.
 #
 # .. question::
 #
