@@ -12,6 +12,7 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
+import torch
 from bs4 import BeautifulSoup
 from course.install import install_missing
 from course.lessons import read_lesson
@@ -62,7 +63,7 @@ def test_the_wheel_builds_holds_every_module_and_installs(root, python, tmp_path
     with zipfile.ZipFile(wheel) as archive:
         held = {name for name in archive.namelist() if ".dist-info/" not in name}
     modules = {path.relative_to(root).as_posix() for path in root.glob("rlfleet*/**/*.py")}
-    assert held == modules | {"rlfleet/py.typed"}
+    assert held == modules | {"rlfleet/py.typed", "rlfleet_lessons/h100.json"}
 
     assert python("-c", "import rlfleet").returncode == 1
     installed = python("-m", "pip", "install", wheel)
@@ -218,6 +219,9 @@ def test_the_commands_of_the_install_page_run_as_written(
         page = BeautifulSoup((tmp_path / "html/install.html").read_bytes(), "html.parser")
         blocks = "".join(block.get_text() for block in page.select("article pre"))
         script = "\n".join(re.findall(r"^\$ (.*)", blocks, re.MULTILINE))
+        if not torch.cuda.is_available():  # then the page says that this command gives an error
+            refused = r"status=0; \g<0> || status=$?; test $status = 2"
+            script = re.sub(r".*--device cuda.*", refused, script)
         command = ["bash", "-exc", script]
         done = subprocess.run(command, cwd=home, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
