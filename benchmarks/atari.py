@@ -6,7 +6,6 @@ Run it on a machine that is doing nothing else. Each seed is saved as it finishe
 import argparse
 import dataclasses
 import re
-import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,7 +16,7 @@ import psutil
 
 from benchmarks import store
 from benchmarks.markup import origin, table
-from benchmarks.measure import ROOT, Failed, tree_mib
+from benchmarks.measure import ROOT, Failed, plain_exits, tree_mib
 
 STORED = ROOT / "benchmarks" / "atari.json"
 GAMES = 20  # a score is the mean of this many of the latest games
@@ -120,7 +119,5 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    try:
+    with plain_exits():
         main()
-    except Failed as error:
-        sys.exit(str(error))

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import envs, venvs
-from benchmarks.measure import ROOT, Failed, measure
+from benchmarks.measure import ROOT, Failed, measure, plain_exits
 
 ENVIRONMENTS = {"Vector CartPole": envs.VECTOR_CARTPOLE, "CartPole, one by one": "cartpole"}
 
@@ -72,7 +72,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
+    with plain_exits():
         main()
-    except Failed as error:
-        sys.exit(str(error))

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import gpu_rows, store, venvs
-from benchmarks.measure import ROOT, Failed, environment, measure
+from benchmarks.measure import ROOT, Failed, environment, measure, plain_exits
 from benchmarks.peers import Contender
 
 TESTS = ["tests/test_devices.py", "tests/test_*capture.py"]
@@ -158,9 +158,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    try:
+    with plain_exits("Interrupted. The rows that finished are saved."):
         sys.exit(main())
-    except Failed as error:
-        sys.exit(str(error))
-    except KeyboardInterrupt:
-        sys.exit("Interrupted. The rows that finished are saved.")

@@ -17,7 +17,7 @@ from typing import Any
 import psutil
 
 from benchmarks import lesson_code, store
-from benchmarks.measure import ROOT, Failed, tree_mib
+from benchmarks.measure import ROOT, plain_exits, tree_mib
 
 STORED = ROOT / "benchmarks" / "language.json"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -151,7 +151,5 @@ def main(arguments: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    try:
+    with plain_exits():
         sys.exit(main(sys.argv[1:]))
-    except Failed as error:
-        sys.exit(str(error))

@@ -11,7 +11,7 @@ from typing import Any
 
 from benchmarks import store, venvs
 from benchmarks.contenders.tally import WINDOW, reaches
-from benchmarks.measure import ROOT, Failed
+from benchmarks.measure import ROOT, Failed, plain_exits
 from benchmarks.tasks import RUNS, LongRun
 
 POINTS = 100  # in a stored curve
@@ -106,9 +106,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    try:
+    with plain_exits("Interrupted. The seeds that finished are saved: add --resume to go on."):
         sys.exit(main())
-    except Failed as error:
-        sys.exit(str(error))
-    except KeyboardInterrupt:
-        sys.exit("Interrupted. The seeds that finished are saved: add --resume to go on.")

@@ -4,11 +4,12 @@ import contextlib
 import json
 import os
 import subprocess
+import sys
 import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,19 @@ class Failed(Exception):
 
 class TimedOut(Failed):
     """A command was stopped at its time limit."""
+
+
+@contextlib.contextmanager
+def plain_exits(interrupted: str | None = None) -> Iterator[None]:
+    """End a command with a message, and no traceback, if it fails or if Ctrl-C has a message."""
+    try:
+        yield
+    except Failed as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        if interrupted is None:
+            raise
+        sys.exit(interrupted)
 
 
 @dataclass

@@ -20,7 +20,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import store
-from benchmarks.measure import ROOT, Failed
+from benchmarks.measure import ROOT, Failed, plain_exits
 from benchmarks.medians import SEEDS
 from benchmarks.sections import SECTIONS, Plan
 
@@ -75,9 +75,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    try:
+    with plain_exits("Interrupted. The sections that finished are saved."):
         sys.exit(main())
-    except Failed as error:
-        sys.exit(str(error))
-    except KeyboardInterrupt:
-        sys.exit("Interrupted. The sections that finished are saved.")

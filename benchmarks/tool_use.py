@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from benchmarks import lesson_code, store
 from benchmarks.language import MODEL, prepare, provenance, usage
 from benchmarks.markup import listed, origin, plain, table
-from benchmarks.measure import ROOT, Failed
+from benchmarks.measure import ROOT, plain_exits
 
 STORED = ROOT / "benchmarks" / "tool_use.json"
 # The lesson's constants that differ here.
@@ -134,7 +134,5 @@ def main(arguments: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    try:
+    with plain_exits():
         main(sys.argv[1:])
-    except Failed as error:
-        sys.exit(str(error))
