@@ -422,9 +422,10 @@ assert results["SAC"][1] > results["PPO"][1] + 400
 # SAC needs fewer steps than PPO, but it computes much more for each one. Which finishes first
 # depends on the simulator. Let :math:`c` be the time to collect one step. For example, eight
 # parallel simulators that each take 8 ms for a step give :math:`c = 1` ms. Let :math:`\ell` be the
-# learner's time for each step. If sampling and learning take turns, a run of :math:`N` steps takes
-# :math:`N (c + \ell)`. Suppose that PPO needs :math:`k` times as many steps as SAC. The two then
-# take equally long when :math:`c + \ell_\text{SAC} = k\,(c + \ell_\text{PPO})`, that is, when
+# learner's time for each environment step. If sampling and learning take turns, a run of :math:`N`
+# steps takes :math:`N (c + \ell)`. Suppose that PPO needs :math:`k` times as many steps as SAC. The
+# two then take equally long when :math:`c + \ell_\text{SAC} = k\,(c + \ell_\text{PPO})`, that is,
+# when
 #
 # .. math:: c = \frac{\ell_\text{SAC} - k\, \ell_\text{PPO}}{k - 1}
 #

@@ -441,8 +441,8 @@ class SlowLearner(rlfleet.IMPALA):
 # %%
 # A fair test makes its prediction first. We measure :math:`C` and :math:`L` in a synchronous run
 # with one worker and one fragment in each batch. Each iteration reports timers, and ``wait`` is the
-# time that the learner spent waiting for fragments. In this run it is one fragment time, and the
-# other timers add up to the learner's time. Both measurements exceed the sleeps, because they
+# time that the learner spent waiting for fragments. In this run, ``wait`` is one fragment time, and
+# the other timers add up to the learner's time. Both measurements exceed the sleeps, because they
 # include real computation and communication. You can do the same for your own task, but if a larger
 # batch makes your updates slower, measure :math:`L` at the real batch size.
 
@@ -608,9 +608,9 @@ print(f"formula {predicted['asynchronous']:.0f} ms, measured {shared:.0f} ms")
 
 # %%
 # The measured period is several times the formula's. It can be a little below 240 ms, because we
-# time only five batches, and more work may be in progress when the timer starts than when it stops.
-# The model is easy to repair, because every resource gives a limit of the same form. If one batch
-# needs a total time :math:`D` from a resource of which there are :math:`m` copies, then
+# time only five batches, and some of their steps were taken before the timer started. The model is
+# easy to repair, because every resource gives a limit of the same form. If one batch needs a total
+# time :math:`D` from a resource of which there are :math:`m` copies, then
 #
 # .. math:: P \ge \frac{D}{m}
 #
@@ -677,9 +677,9 @@ print(f"formula {predicted['asynchronous']:.0f} ms, measured {shared:.0f} ms")
 #    :minutes: 10
 #
 #    Write ``plan(step, inference, transfer, learn, length, k)``, whose arguments are :math:`e`,
-#    :math:`i`, :math:`X`, :math:`L`, :math:`T` and :math:`k`. Return the fewest workers that can
-#    keep the learner busy, and then the smallest fixed lag that does so with that many workers.
-#    Both are whole numbers. Assume that the times do not vary.
+#    :math:`i`, :math:`X`, :math:`L`, :math:`T` and :math:`k`. Return the fewest workers that, by
+#    the formulas, can keep the learner busy, and then the smallest fixed lag that does so with that
+#    many workers. Both are whole numbers. Assume that the times do not vary.
 
 
 @exercise

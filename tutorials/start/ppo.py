@@ -257,9 +257,9 @@ assert returns[:, -3:].mean() > one_epoch["return"][:, -3:].mean()
 # undo the progress. A drop is how far a seed's return has fallen below its best return so far, as a
 # percentage of that best. The output shows the largest drop of each seed. A random policy earns
 # about 22, and a return near 9 is what you get by always pushing the same way. Despite the drops,
-# the fifty-epoch runs end higher on average than the one-epoch runs, which learn very slowly. Their
-# failure is that they do not keep what they have learned. No error was raised, so we turn to the
-# diagnostics for the cause.
+# the fifty-epoch runs end higher on average than the one-epoch runs, which learn very slowly. The
+# failure of the fifty-epoch runs is that they do not keep what they have learned. No error was
+# raised, so we turn to the diagnostics for the cause.
 
 # fold: Plot the KL divergence and the entropy
 # alt: On the left, the KL divergence of each batch on a log scale. The first is over a hundred
